@@ -1,0 +1,63 @@
+"""The library's exceptions, and the helpers that keep a file's text harmless in a message."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+
+class Error(Exception):
+    """The base of every tensorkeep exception."""
+
+
+class FormatError(Error, ValueError):
+    """These bytes are not a valid file."""
+
+
+class ChecksumError(FormatError):
+    """A tensor's bytes differ from the ones that were saved."""
+
+
+class UnsupportedError(Error):
+    """The file is sound, but holds something that this release cannot read."""
+
+
+class RestoreError(Error):
+    """A checkpoint does not fit a template. `report` is the `RestoreReport` that says where."""
+
+    def __init__(self, message: str, report: Any) -> None:
+        super().__init__(message)
+        self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.args[0], self.report)
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would act on: control characters, direction overrides, surrogates."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def quoted(value: object, limit: int = 200) -> str:
+    """A repr that is short, however long a name or a JSON value the file holds."""
+    text = repr(value[:limit] if isinstance(value, (str, list)) else value)
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+def listed(values: Iterable[object], limit: int = 20) -> str:
+    items = list(values)
+    text = ", ".join(map(quoted, items[:limit])) or "none"
+    return text if len(items) <= limit else f"{text} and {len(items) - limit:,} more"
+
+
+def suggestion(name: str, candidates: Iterable[str]) -> str:
+    """' Did you mean ...?' for the candidate nearest to `name`, or nothing."""
+    from difflib import get_close_matches
+    from itertools import islice
+
+    # difflib is quadratic in the length of a name, and a file may hold a million of them.
+    short = [other for other in islice(candidates, 2000) if len(other) < 200]
+    near = get_close_matches(name[:200], short, n=1)
+    return f" Did you mean {quoted(near[0])}?" if near else ""

@@ -1,0 +1,202 @@
+"""The safetensors header.
+
+A file is a little-endian u64 N, N bytes of JSON, then the tensors' data. A header is held as
+columns, because an object per tensor would cost more than the whole load. `parse_compact` and
+`parse_json` both give the same `Columns`; `decode` then checks them, in one place.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from json.encoder import encode_basestring
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from tensorkeep.errors import FormatError, quoted
+from tensorkeep.format import jsontext, limits
+from tensorkeep.format.compact import METADATA, Columns, parse_compact
+from tensorkeep.format.dtypes import BY_CODE, Spec, shape_problem
+
+NBYTES = attrgetter("nbytes")
+_BROKEN = "The file is damaged or was written wrongly: get a sound copy."
+_REPAIR = "Pass strict=False to read it anyway."
+
+
+class Header(NamedTuple):
+    """Checked columns, in file order."""
+
+    metadata: dict[str, str] | None  # None if the file has no such field
+    names: list[str]
+    specs: list[Spec]
+    begins: list[int]  # from `data_start`
+    data_start: int
+    shared: dict[str, str]  # name -> the earlier name on the same range; only if not strict
+
+
+def length(prefix: bytes, file_size: int, label: str) -> int:
+    """The length of the header, from the file's first bytes."""
+    size = int.from_bytes(prefix[:8], "little")
+    if file_size < 8:
+        raise FormatError(
+            f"{label} is cut short: it has {file_size} bytes, and the smallest safetensors file "
+            "has 10. Download it again."
+        )
+    if size > limits.HEADER_BYTES:
+        raise FormatError(
+            f"{label} is not a safetensors file, or its start is damaged: it begins "
+            f"{prefix[:8]!r}, "
+            f"which claims a header of {size:,} bytes, and the limit is {limits.HEADER_BYTES:,}. "
+            "Check that this is the weights file."
+        )
+    if 8 + size > file_size:
+        raise FormatError(
+            f"{label} is cut short: its header alone takes {8 + size:,} bytes and the file has "
+            f"{file_size:,}. Download it again."
+        )
+    return size
+
+
+def decode(data: bytes, file_size: int, label: str, strict: bool = True) -> Header:
+    """Parse and check `data`, the N bytes that follow the length."""
+    start = 8 + len(data)
+    if data.rstrip().endswith(b"\0"):
+        data = data.rstrip(b"\0 \t\r\n")
+        if strict and data.endswith(b"}"):
+            raise FormatError(
+                f"{label} pads its header with NUL bytes instead of spaces. {_REPAIR}"
+            )
+    columns = parse_compact(data) or parse_json(data, label)
+    # Ranges that follow each other and end with the file are in order, and all is checked.
+    edges = list(accumulate(map(NBYTES, columns.specs), initial=0))
+    if edges[1:] == columns.ends and start + edges.pop() == file_size and edges == columns.begins:
+        return Header(columns.metadata, columns.names, columns.specs, edges, start, {})
+    return arrange(columns, start, file_size, label, strict)
+
+
+def parse_json(data: bytes, label: str) -> Columns:
+    """The plain parser. It judges every header that `parse_compact` passes over."""
+    subject = f"The header of {label}"
+    # A short header can afford the parse, and then gets an error that names the tensor.
+    if len(data) > 1 << 20 and re.search(rb'"shape"\s*:\s*\[(?:[^\],"]*,){64}', data):
+        raise FormatError(
+            f"{subject} has a shape past the limit of {limits.DIMENSIONS} dimensions. {_BROKEN}"
+        )
+    entries = jsontext.decode(data, subject)
+    if not isinstance(entries, dict):
+        raise FormatError(f"{subject} is not a JSON object. {_BROKEN}")
+    metadata = entries.pop(METADATA, None)
+    if metadata is not None and not isinstance(metadata, dict):
+        raise FormatError(f"{subject} has metadata that is not a JSON object. {_BROKEN}")
+    for key, value in (metadata or {}).items():
+        if not isinstance(value, str):
+            raise FormatError(
+                f"{subject} gives the metadata key {quoted(key)} a value that is not a string. "
+                f"{_BROKEN}"
+            )
+    columns = Columns(metadata, list(entries), [], [], [])
+    for name, entry in entries.items():
+        problem = _add_entry(columns, entry)
+        if problem:
+            raise FormatError(f"{label}: tensor {quoted(name)} {problem}. {_BROKEN}")
+    return columns
+
+
+def _add_entry(columns: Columns, entry: Any) -> str | None:
+    if not isinstance(entry, dict):
+        return "is not described by a JSON object"
+    try:
+        code, shape, offsets = entry["dtype"], entry["shape"], entry["data_offsets"]
+    except KeyError as missing:
+        return f"lacks the field {missing}"
+    if not isinstance(code, str) or code not in BY_CODE:
+        return f"has the unknown dtype {quoted(code)}"
+    problem = shape_problem(shape, BY_CODE[code])
+    if problem:
+        return problem
+    spec = Spec(BY_CODE[code], tuple(shape))
+    if not spec.fills_bytes():
+        return f"is {spec}, whose {spec.size * spec.type.bits:,} bits do not fill whole bytes"
+    if not isinstance(offsets, list) or list(map(type, offsets)) != [int, int] or min(offsets) < 0:
+        return f"has the data_offsets {quoted(offsets)}, which are not two whole numbers"
+    columns.specs.append(spec)
+    columns.begins.append(offsets[0])
+    columns.ends.append(offsets[1])
+    return None
+
+
+def arrange(columns: Columns, start: int, file_size: int, label: str, strict: bool) -> Header:
+    """Put the entries in file order, and check each range against its tensor and its neighbour."""
+    metadata, names, specs, begins, ends = columns
+    order = sorted(range(len(names)), key=lambda i: (begins[i], ends[i]))
+    header = Header(metadata, [], [], [], start, {})
+    sloppy = None
+    cursor = 0
+    last = -1  # the latest entry that holds bytes
+    for i in order:
+        name, spec, begin, end = names[i], specs[i], begins[i], ends[i]
+        if end - begin != spec.nbytes:
+            raise FormatError(
+                f"{label}: tensor {quoted(name)} is {spec}, which takes {spec.nbytes:,} bytes, but "
+                f"its range {begin:,} to {end:,} has {end - begin:,}. {_BROKEN}"
+            )
+        if begin < cursor:
+            pair = f"{label}: tensors {quoted(names[last])} and {quoted(name)}"
+            if (begin, end) != (begins[last], cursor):
+                raise FormatError(
+                    f"{pair} overlap, at bytes {begins[last]:,} to {cursor:,} and {begin:,} to "
+                    f"{end:,}. {_BROKEN}"
+                )
+            sloppy = sloppy or f"{pair} share one range of bytes, {begin:,} to {end:,}."
+            if str(spec) == str(specs[last]):
+                header.shared[name] = names[last]
+                continue
+        elif begin > cursor and not sloppy:
+            sloppy = f"{label} has a gap of {begin - cursor:,} unused bytes before {quoted(name)}."
+        header.names.append(name)
+        header.specs.append(spec)
+        header.begins.append(begin)
+        cursor = end
+        last = i if spec.nbytes else last
+    if start + cursor > file_size:
+        first = next(names[i] for i in order if start + ends[i] > file_size)
+        raise FormatError(
+            f"{label} is cut short: its header describes {start + cursor:,} bytes and the file has "
+            f"{file_size:,}, so the data ends inside tensor {quoted(first)}. Download it again."
+        )
+    if start + cursor < file_size and not sloppy:
+        sloppy = (
+            f"{label} has {file_size - start - cursor:,} trailing bytes after its last tensor: "
+            f"its header describes {start + cursor:,} bytes and the file has {file_size:,}."
+        )
+    if strict and sloppy:
+        raise FormatError(f"{sloppy} {_REPAIR}")
+    return header
+
+
+def encode(
+    names: Sequence[str], specs: Sequence[Spec], metadata: Mapping[str, str] | None
+) -> bytes:
+    """The length, header and padding for tensors that lie in the given order."""
+    middle = {
+        s: f':{{"dtype":"{s.type.code}","shape":[{",".join(map(str, s.shape))}],"data_offsets":['
+        for s in set(specs)
+    }
+    edges = list(map(str, accumulate(map(NBYTES, specs), initial=0)))
+    entries = [
+        f"{name}{middle[spec]}{begin},{end}]}}"
+        for name, spec, begin, end in zip(
+            map(encode_basestring, names), specs, edges, edges[1:], strict=False
+        )
+    ]
+    if metadata is not None:
+        entries.insert(0, f'"{METADATA}":{jsontext.encode(dict(sorted(metadata.items())))}')
+    text = f"{{{','.join(entries)}}}".encode()
+    size = len(text) + -len(text) % 8
+    if size > limits.HEADER_BYTES:
+        raise ValueError(
+            f"The header would take {size:,} bytes, and the format allows {limits.HEADER_BYTES:,}. "
+            "Spread the tensors over more files with max_shard_size, or shorten the metadata."
+        )
+    return size.to_bytes(8, "little") + text.ljust(size)

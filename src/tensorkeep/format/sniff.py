@@ -1,0 +1,75 @@
+"""What a file is, from its first bytes."""
+
+from __future__ import annotations
+
+from tensorkeep.format import limits
+
+PREFIX_BYTES = 512
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+
+# What people download or name by mistake, and the way out.
+_MISTAKES = (
+    (b"version https://git-lfs", "is a Git LFS pointer, not the weights. Run `git lfs pull`."),
+    (b"GGUF", "is a GGUF file. Read it with the `gguf` package, or get the safetensors release."),
+    (
+        b"\x89HDF\r\n",
+        "is an HDF5 file. Read it with h5py or keras, and save the arrays from there.",
+    ),
+    (b"\x1f\x8b\x08", "is compressed with gzip. Unpack it, or pass `gzip.open(path)`."),
+    (b"\x28\xb5\x2f\xfd", "is compressed with zstd. Unpack it first."),
+)
+
+
+def container(prefix: bytes) -> str | None:
+    """One of "safetensors", "zip", "legacy", "npy" and "index", or None."""
+    has_length = len(prefix) >= 8 and int.from_bytes(prefix[:8], "little") <= limits.HEADER_BYTES
+    # First, because a header of 640 bytes makes a file begin like a pickle.
+    if has_length and prefix[8:9] in b"{ \t\r\n":
+        return "safetensors"
+    if prefix.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return "zip"
+    if prefix.startswith(b"\x80") and LEGACY_MAGIC.to_bytes(10, "little") in prefix[:24]:
+        return "legacy"
+    if prefix.startswith(b"\x93NUMPY"):
+        return "npy"
+    if not has_length and _text(prefix).startswith(b"{"):
+        return "index"
+    return None
+
+
+def mistake(prefix: bytes) -> str | None:
+    """The rest of a sentence about a file that is no checkpoint, if it is of a known kind."""
+    if not prefix:
+        return "is empty (0 bytes). Download or save it again."
+    for magic, message in _MISTAKES:
+        if prefix.startswith(magic):
+            return message
+    if prefix[257:262] == b"ustar":
+        return (
+            "is a tar archive. Unpack it; or, if it is in the tar format of the first PyTorch "
+            "releases, load it with torch and save it again."
+        )
+    if not prefix.strip(b"\0") and len(prefix) >= 8:
+        return "begins with zeros, like a download that never filled it in. Download it again."
+    if (
+        b"\0" in prefix[4:8]
+        and not prefix[4:8].strip(b"\0")
+        and not prefix.startswith(b"\x80\x04\x95")
+    ):
+        return None  # a plausible length, whatever its low bytes spell
+    if _text(prefix).startswith(b"<"):
+        return (
+            "is an HTML page, not the weights: the server sent a login or error page. "
+            "Download it again from the file's direct link, signed in if the model is gated."
+        )
+    if prefix[:1] == b"\x80" and prefix[1:2] in (b"\2", b"\3", b"\4", b"\5"):
+        return (
+            "is a plain pickle, not a file that PyTorch's torch.save wrote. If you trust it, "
+            "load it with the library that made it, and save the arrays from there."
+        )
+    return None
+
+
+def _text(prefix: bytes) -> bytes:
+    """Skip to the first ASCII character that is not white space, past any byte order mark."""
+    return prefix.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")
