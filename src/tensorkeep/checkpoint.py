@@ -1,0 +1,226 @@
+"""`Checkpoint`: a mapping of names to arrays that reads nothing until it is asked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from tensorkeep.errors import quoted
+from tensorkeep.format import dtypes
+from tensorkeep.format.dtypes import Array, Shape
+from tensorkeep.tensor.base import Tensor, readable
+from tensorkeep.tensor.contents import Contents
+from tensorkeep.tensor.slicing import Sliced
+from tensorkeep.tensor.table import Entry, Table, TensorInfo, entry_of
+from tensorkeep.transform import names as naming
+from tensorkeep.transform import shapes, values
+from tensorkeep.transform.choice import Pattern, Where, choose, compiled
+
+
+class Checkpoint(Mapping[str, Array]):
+    """Tensors by name, from `tensorkeep.open`.
+
+    Each transform returns a new Checkpoint and reads no data. Patterns are regular expressions,
+    matched with `re.search`; `where` is a pattern or a callable `(name, info) -> bool`.
+    """
+
+    def __init__(self, contents: Contents) -> None:
+        if not isinstance(contents, Contents):
+            raise TypeError("Make a Checkpoint with tensorkeep.open(source).")
+        self._contents: Contents | None = contents
+        self._aliases: Mapping[str, str] | None = None
+
+    @property
+    def _table(self) -> Table:
+        return contents_of(self).table
+
+    def _tensor(self, name: str) -> Tensor:
+        return readable(entry_of(self._table, name).tensor)
+
+    def _then(self, step: Callable[..., dict[str, Entry]], *arguments: Any) -> Checkpoint:
+        return Checkpoint(contents_of(self).then(step, *arguments))
+
+    def __getitem__(self, name: str) -> Array:
+        return self._tensor(name).array()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    # Mapping's own versions of these would read the data.
+    def __contains__(self, name: object) -> bool:
+        return name in self._table
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self._table else default
+
+    def __repr__(self) -> str:
+        if self._contents is None:
+            return "<Checkpoint, closed>"
+        return f"<Checkpoint of {len(self):,} tensor{'' if len(self) == 1 else 's'}>"
+
+    def _repr_html_(self) -> str | None:
+        from tensorkeep.display import notebook, outline
+
+        if self._contents is None:
+            return None
+        return notebook.render(outline.outline(self.infos, self.aliases), self.metadata)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checkpoint, (contents_of(self),)
+
+    def __enter__(self) -> Checkpoint:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Drop this object's references. Arrays and derived checkpoints stay valid."""
+        self._contents = self._aliases = None
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """The user's metadata, without the library's records."""
+        return dict(contents_of(self).metadata)
+
+    @property
+    def aliases(self) -> Mapping[str, str]:
+        """Name -> the stored tensor whose bytes it shares."""
+        if self._aliases is None:
+            self._aliases = MappingProxyType(self._table.aliases())
+        return self._aliases
+
+    @property
+    def infos(self) -> Mapping[str, TensorInfo]:
+        """Name -> dtype, shape and size. Reads no data."""
+        return _Infos(self._table)
+
+    def sliced(self, name: str) -> Sliced:
+        """`ckpt.sliced(name)[2:4]` reads only that part. It takes numpy's basic indexing."""
+        return Sliced(self._tensor(name), name)
+
+    def raw(self, name: str) -> memoryview:
+        """The tensor's bytes as a safetensors file stores them."""
+        return self._tensor(name).raw().data
+
+    def select(
+        self, *patterns: Pattern, exclude: Pattern | Iterable[Pattern] = (), where: Where = None
+    ) -> Checkpoint:
+        """Keep the names that match any of `patterns` and `where`, and none of `exclude`."""
+        excluded = (
+            [exclude] if isinstance(exclude, str) or not isinstance(exclude, Iterable) else exclude
+        )
+        lists = [list(map(compiled, group)) for group in (patterns, excluded)]
+        return self._then(naming.select, *lists, choose(self._table, where))
+
+    def rename(self, *rules: naming.Rule, strict: bool = True) -> Checkpoint:
+        """Apply `(pattern, re.sub template)` pairs or functions of the name, in order."""
+        return self._then(naming.rename, naming.resolve_rules(list(self), rules, strict))
+
+    def renumber(self) -> Checkpoint:
+        """Close the gaps in numbered modules: layers.0, layers.2 become layers.0, layers.1."""
+        return self._then(naming.renumber)
+
+    def tie(self, name: str, target: str) -> Checkpoint:
+        """Add `name` as an alias of `target`."""
+        return self._then(naming.tie, name, target)
+
+    def cast(
+        self, floats: Any = None, *, ints: Any = None, where: Where = None, overflow: str = "error"
+    ) -> Checkpoint:
+        """Convert floats, and integers. A value that does not fit raises when it is read."""
+        if overflow not in ("error", "saturate"):
+            raise ValueError(f"overflow must be 'error' or 'saturate', not {quoted(overflow)}.")
+        if floats is None and ints is None:
+            raise TypeError("cast needs a dtype for floats, for ints, or for both.")
+        targets = values.cast_target(floats, "float"), values.cast_target(ints, "int")
+        return self._then(values.cast, *targets, choose(self._table, where), overflow == "saturate")
+
+    def transpose(self, where: Where, axes: Iterable[int] | None = None) -> Checkpoint:
+        """Reorder the axes of the chosen tensors, as `np.transpose` does."""
+        order = None if axes is None else tuple(axes)
+        return self._then(shapes.transpose, choose(self._table, where), order)
+
+    def map(
+        self,
+        fn: Callable[[Array], Any],
+        *,
+        where: Where = None,
+        dtype: Any = None,
+        shape: Iterable[int] | Callable[[Shape], Iterable[int]] | None = None,
+    ) -> Checkpoint:
+        """Pass each chosen tensor through `fn`. Declare `dtype` and `shape` if it changes them."""
+        if not callable(fn):
+            raise TypeError(f"map needs a function, not {quoted(fn)}.")
+        choice = choose(self._table, where)
+        target = None if dtype is None else dtypes.resolve(dtype)
+        return self._then(
+            values.map_values, fn, choice, target, values.map_shapes(self._table, choice, shape)
+        )
+
+    def split(
+        self, name: str, into: Iterable[str] | Mapping[str, int], *, axis: int = 0
+    ) -> Checkpoint:
+        """Replace a tensor by its parts: `into` names equal parts, or maps names to sizes."""
+        parts = dict(into) if isinstance(into, Mapping) else _names(into)
+        return self._then(shapes.split, name, parts, axis)
+
+    def concat(self, names: Iterable[str], into: str, *, axis: int = 0) -> Checkpoint:
+        """Replace tensors by one that joins them along `axis`."""
+        return self._then(shapes.concat, _names(names), into, axis)
+
+    def adapt(self, *adapters: Callable[[Checkpoint], Checkpoint]) -> Checkpoint:
+        """Apply each adapter in turn. An adapter is any callable from Checkpoint to Checkpoint."""
+        result = Checkpoint(contents_of(self))
+        for adapter in adapters:
+            result = adapter(result)
+            if not isinstance(result, Checkpoint):
+                raise TypeError(
+                    f"The adapter {adapter!r} returned a {type(result).__name__}, not a Checkpoint."
+                )
+        return result
+
+
+def contents_of(checkpoint: Checkpoint) -> Contents:
+    contents = checkpoint._contents
+    if contents is None:
+        raise ValueError(
+            "This Checkpoint is closed. Open it again, or use it inside its with block."
+        )
+    return contents
+
+
+def _names(names: Iterable[str]) -> list[str]:
+    if isinstance(names, str):
+        raise TypeError(f"Pass a list of names, not the one string {quoted(names)}.")
+    return list(names)
+
+
+class _Infos(Mapping[str, TensorInfo]):
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def __getitem__(self, name: str) -> TensorInfo:
+        return entry_of(self._table, name).info()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._table
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))

@@ -1,0 +1,1 @@
+"""A table of tensors as people look at it."""

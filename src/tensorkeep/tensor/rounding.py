@@ -1,0 +1,112 @@
+"""Converting values to another dtype: to nearest even, and never silently out of range.
+
+`astype` alone wraps integers, turns 1000 into NaN in e4m3fn and NaN into -0 in F4, and rounds
+float64 twice on its way to ml_dtypes' types.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tensorkeep.errors import quoted
+from tensorkeep.format.dtypes import Array, DType
+
+_WITH_INFINITY = {"F64", "F32", "F16", "BF16", "F8_E5M2"}
+
+
+class Converter:
+    """Converts blocks of one tensor, between two float types or two integer types."""
+
+    def __init__(self, target: DType, saturate: bool, name: str) -> None:
+        self.target = target
+        self.saturate = saturate
+        self.name = name
+        self._is_float = target.family == "float"
+        self._powers_of_two = target.code == "F8_E8M0"
+        limits_of: Any = ml_dtypes.finfo if self._is_float else np.iinfo
+        info = limits_of(target.numpy)
+        number = float if self._is_float else int
+        self.lowest: Any = 2.0**-127 if self._powers_of_two else number(info.min)
+        self.highest: Any = number(info.max)
+        # Half a step above the highest value, where rounding leaves the type.
+        self._edge = np.inf
+        if self._is_float and target.bits < 64:
+            self._edge = self.highest + 2.0 ** (int(np.log2(self.highest)) - int(info.nmant) - 1)
+
+    def convert(self, values: Array, out: Array) -> None:
+        """The fast path: two reductions show that a block needs no care. NaN fails them."""
+        with np.errstate(all="ignore"):
+            values = self._widened(values)
+            if self.lowest <= values.min().item() and values.max().item() <= self.highest:
+                self._round(values, out)
+            else:
+                self.convert_carefully(values, out)
+
+    def convert_carefully(self, values: Array, out: Array) -> None:
+        values = self._widened(values)
+        if self._is_float:
+            unfit = self._unfit(values.astype(np.float64))
+            lowest, highest = np.float64(self.lowest), np.float64(self.highest)
+            clamped = np.clip(values.astype(np.float64), lowest, highest)
+            if self.target.code in _WITH_INFINITY:
+                clamped = np.where(np.isinf(values), values, clamped)
+            refused = unfit & np.isnan(values) if self.saturate else unfit
+        else:
+            own = np.iinfo(values.dtype)
+            scalar = values.dtype.type
+            clamped = np.clip(
+                values, scalar(max(own.min, self.lowest)), scalar(min(own.max, self.highest))
+            )
+            refused = (clamped != values) & (not self.saturate)
+        if refused.any():
+            raise self._overflow(values[refused.argmax()].item())
+        self._round(clamped, out)
+
+    def _unfit(self, values: Array) -> Array:
+        size = np.abs(values)
+        # At the edge itself, ties go to even: down only in e4m3fn, whose highest value is even.
+        unfit = size > self._edge if self.target.code == "F8_E4M3" else size >= self._edge
+        if self.target.code in _WITH_INFINITY:
+            unfit &= np.isfinite(values)
+        if self.target.bits < 8:
+            unfit |= np.isnan(values)
+        if self._powers_of_two:
+            unfit |= values <= 0
+        return np.asarray(unfit)
+
+    def _widened(self, values: Array) -> Array:
+        """Narrow floats as float32, which holds them all exactly and has fast reductions."""
+        return values.astype(np.float32) if self._is_float and values.itemsize < 4 else values
+
+    def _round(self, values: Array, out: Array) -> None:
+        if self._powers_of_two:
+            # ml_dtypes misrounds the smallest of these, which are subnormal in float32.
+            fraction, exponent = np.frexp(values)
+            out.view(np.uint8)[...] = np.where(
+                np.isnan(values), 255, exponent + 126 + (fraction >= 0.75)
+            )
+            return
+        if values.dtype == np.float64 and self.target.bits < 32:
+            values = _round_to_odd(values)
+        np.copyto(out, values, casting="unsafe")
+
+    def _overflow(self, value: float) -> ValueError:
+        way_out = 'Choose a wider dtype, or pass overflow="saturate" to clamp.'
+        return ValueError(
+            f"Tensor {quoted(self.name)} holds {value}, which does not fit in {self.target.name} "
+            f"({self.lowest} to {self.highest}). "
+            + (way_out if value == value else "Choose a dtype that has NaN, or replace it first.")
+        )
+
+
+def _round_to_odd(values: Array) -> Array:
+    """float32 that remembers being inexact in its last bit, so that rounding it again is right."""
+    rounded = values.astype(np.float32)
+    inexact = (rounded != values) & ~np.isnan(values)
+    bits = rounded.view(np.uint32)
+    bits -= np.abs(rounded) > np.abs(values)
+    bits |= inexact
+    return rounded
