@@ -1,0 +1,136 @@
+"""The two layouts that torch.save writes: a zip archive, and the legacy run of pickles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tensorkeep.errors import FormatError, UnsupportedError, quoted
+from tensorkeep.format import limits, sniff
+from tensorkeep.format.pickles import Global, Persistent, Unpickler
+from tensorkeep.storage.archive import Member
+from tensorkeep.storage.source import Source
+
+# Class name without "Storage" -> torch's name for the dtype, and the bytes in one element.
+_STORAGE_TYPES = {
+    "Double": ("float64", 8),
+    "Float": ("float32", 4),
+    "Half": ("float16", 2),
+    "BFloat16": ("bfloat16", 2),
+    "Long": ("int64", 8),
+    "Int": ("int32", 4),
+    "Short": ("int16", 2),
+    "Char": ("int8", 1),
+    "Byte": ("uint8", 1),
+    "Untyped": ("uint8", 1),
+    "Bool": ("bool", 1),
+    "ComplexFloat": ("complex64", 8),
+    "ComplexDouble": ("complex128", 16),
+    "QInt8": ("qint8", 1),
+    "QUInt8": ("quint8", 1),
+    "QInt32": ("qint32", 4),
+    "QUInt4x2": ("quint4x2", 1),
+    "QUInt2x4": ("quint2x4", 1),
+}
+
+
+class Storage(NamedTuple):
+    """What a persistent id says."""
+
+    key: str
+    dtype: str
+    itemsize: int
+    numel: int
+    first: int  # a legacy id may stand for a part of the storage
+    length: int
+
+
+class Container(NamedTuple):
+    value: Any  # as the unpickler gave it
+    big_endian: bool
+    # The source that holds a storage, its start there, and how many bytes are really present.
+    find: Callable[[Storage], tuple[Source, int, int] | None]
+
+
+def storage_of(reference: Any) -> Storage | None:
+    match reference:
+        case Persistent(
+            id=("storage", Global(name=name), str() | int() as key, _, int(numel), *rest)
+        ):
+            kind = _STORAGE_TYPES.get(name.rpartition(".")[2].lstrip("_").removesuffix("Storage"))
+            if kind is None or not 0 <= numel < 1 << 63 or not _is_short(key):
+                return None
+            match rest:
+                case [] | [None]:
+                    return Storage(str(key), *kind, numel, 0, numel)
+                case [(_, int(first), int(length))] if 0 <= first <= first + length <= numel:
+                    return Storage(str(key), *kind, numel, first, length)
+    return None
+
+
+def _is_short(key: str | int) -> bool:
+    return (len(key) if isinstance(key, str) else key.bit_length()) <= limits.KEY_LENGTH // 4
+
+
+def find_folder(members: dict[str, Member]) -> str | None:
+    """The prefix of the archive's members, which torch takes from the file's first name."""
+    pickles = [name for name in members if name.rpartition("/")[2] == "data.pkl"]
+    return min(pickles, key=len).removesuffix("data.pkl") if pickles else None
+
+
+def _unpickler(source: Source) -> Unpickler:
+    return Unpickler(source.pristine().read, source.size, source.label)
+
+
+def read_zip(source: Source, members: dict[str, Member]) -> Container:
+    folder = find_folder(members)
+    if f"{folder}constants.pkl" in members:
+        raise UnsupportedError(
+            f"{source.label} is a TorchScript archive, which holds a program. If you trust it, run "
+            "torch.save(torch.jit.load(path).state_dict(), new_path) and open that."
+        )
+    if sum(name.endswith("/data.pkl") for name in members) > 1:
+        raise FormatError(f"{source.label} holds several PyTorch checkpoints. Zip each one alone.")
+    order = members.get(f"{folder}byteorder")
+    word = order.read(0, min(order.size, 16)) if order else b"little"
+    if word not in (b"little", b"big"):
+        raise FormatError(f"{source.label} gives its byte order as {word!r}. Download it again.")
+
+    def find(storage: Storage) -> tuple[Source, int, int] | None:
+        member = members.get(f"{folder}data/{storage.key}")
+        return (member, 0, member.size) if member else None
+
+    return Container(_unpickler(members[f"{folder}data.pkl"]).load(), word == b"big", find)
+
+
+def read_legacy(source: Source) -> Container:
+    unpickler = _unpickler(source)
+    magic, version, _, value, keys = (unpickler.load() for _ in range(5))
+    if magic != sniff.LEGACY_MAGIC or version != 1001 or type(keys) is not list:
+        raise FormatError(
+            f"{source.label} begins like a PyTorch file but is not one. Download it again."
+        )
+    storages = {s.key: s for s in map(storage_of, reversed(unpickler.persistents)) if s}
+    starts = {}
+    position = unpickler.position
+    # Each storage is its element count, then its data, which is little-endian on every machine.
+    for key in keys:
+        if not isinstance(key, (str, int)) or not _is_short(key) or str(key) not in storages:
+            shown = quoted(key) if isinstance(key, str) else "with no name"
+            raise FormatError(
+                f"{source.label} lists a storage {shown} that no tensor describes. Download "
+                "it again."
+            )
+        starts[str(key)] = position + 8
+        position += 8 + storages[str(key)].numel * storages[str(key)].itemsize
+
+    def find(storage: Storage) -> tuple[Source, int, int] | None:
+        start = starts.get(storage.key)
+        if start is None or start > source.size:
+            return None
+        first = storages[storage.key]
+        if int.from_bytes(source.pristine().read(start - 8, 8), "little") != first.numel:
+            return None
+        return source, start, min(source.size - start, first.numel * first.itemsize)
+
+    return Container(value, False, find)

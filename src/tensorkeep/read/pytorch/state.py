@@ -1,0 +1,138 @@
+"""From a PyTorch file's object to named tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tensorkeep.errors import FormatError, listed, quoted
+from tensorkeep.format import limits, skeleton
+from tensorkeep.read.options import Options
+from tensorkeep.read.pytorch import containers
+from tensorkeep.read.pytorch.objects import Converter, Leaf, Module, Placeholder, past_limit
+from tensorkeep.read.pytorch.tensors import Builder
+from tensorkeep.storage import archive
+from tensorkeep.storage.source import Source
+from tensorkeep.tensor.base import Tensor
+from tensorkeep.tensor.contents import Contents, Nesting
+from tensorkeep.tensor.table import Entry, Table
+
+
+def read(source: Source, options: Options, members: dict[str, archive.Member] | None) -> Contents:
+    """`members` is the directory of a zip file, or None for a legacy one."""
+    container = containers.read_zip(source, members) if members else containers.read_legacy(source)
+    builder = Builder(source, container)
+    value = Converter(builder, source.label).convert(container.value)
+    for key in options.root:
+        value = _descend(value, key, source.label)
+    _measure(value, {}, source.label)
+    namer = _Namer(builder, source.label)
+    tree = namer.name(value, None)
+    distinct = {tensor.key(): tensor.spec.nbytes for tensor in namer.tensors.values()}
+    limits.check_expansion(sum(distinct.values()), source.size, source.label)
+    origin = _read_again, (source, options, bool(members))
+    # transformers 4 refuses a file without this metadata.
+    return Contents(
+        Table(namer.entries).aliases_last(), {"format": "pt"}, origin, Nesting(lambda: tree, None)
+    )
+
+
+def _read_again(source: Source, options: Options, zipped: bool) -> Contents:
+    return read(source, options, archive.members(source) if zipped else None)
+
+
+def _children(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    return value.items() if isinstance(value, Module) else skeleton.children(value)
+
+
+def _descend(value: Any, key: Any, label: str) -> Any:
+    children = dict(_children(value) or ())
+    if key in children:
+        return children[key]
+    # As typed on a command line: an int as text, or a path with dots.
+    by_text = {str(own): child for own, child in children.items()}
+    if str(key) in by_text:
+        return by_text[str(key)]
+    head, dot, rest = str(key).partition(".")
+    if dot and head in by_text:
+        return _descend(by_text[head], rest, label)
+    raise KeyError(
+        f"{label} has no key {quoted(key)} for root=. The keys there are: {listed(children, 50)}."
+    )
+
+
+def _measure(
+    value: Any, known: dict[int, tuple[int, int, int]], label: str, depth: int = 0
+) -> tuple[int, int, int]:
+    """The nodes, name characters and levels below `value`, without visiting shared parts twice."""
+    if id(value) not in known:
+        nodes = characters = levels = 0
+        if depth <= limits.TREE_DEPTH:
+            for key, child in _children(value) or ():
+                below = (
+                    _measure(child, known, label, depth + 1)
+                    if isinstance(child, (dict, list, tuple))
+                    else (0, 0, 0)
+                )
+                nodes += below[0] + 1
+                characters += below[1] + (below[0] + 1) * (len(str(key)) + 1)
+                levels = max(levels, below[2] + 1)
+                if characters > limits.TREE_NAME_CHARACTERS:
+                    break
+        known[id(value)] = nodes, characters, levels
+    nodes, characters, levels = known[id(value)]
+    for count, limit, what in (
+        (depth + levels, limits.TREE_DEPTH, "levels"),
+        (nodes, limits.TREE_NODES, "nodes"),
+        (characters, limits.TREE_NAME_CHARACTERS, "characters in all names"),
+    ):
+        if count > limit:
+            raise past_limit(label, f"{limit:,} {what}")
+    return nodes, characters, levels
+
+
+def _state_dict(module: Module, path: str | None = None) -> Iterator[tuple[str, Any]]:
+    for key, value in module.items():
+        if isinstance(value, Module):
+            yield from _state_dict(value, skeleton.join(path, key))
+        else:
+            yield skeleton.join(path, key), value
+
+
+class _Namer:
+    def __init__(self, builder: Builder, label: str) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.tensors: dict[Leaf, Tensor] = {}
+        self._builder = builder
+        self._label = label
+
+    def name(self, value: Any, path: str | None) -> Any:
+        """The skeleton of `value`. Its tensors go into `entries`."""
+        if isinstance(value, Leaf):
+            return skeleton.Slot(self._add(value, skeleton.name_at(path)), value.scalar)
+        if isinstance(value, Module):
+            return {
+                key: self.name(child, skeleton.join(path, key)) for key, child in _state_dict(value)
+            }
+        children = skeleton.children(value)
+        if children is None:
+            return value
+        # A key that is an object has no text, so its position stands for it.
+        parts = [
+            (i if isinstance(key, Placeholder) else key, child)
+            for i, (key, child) in enumerate(children)
+        ]
+        return skeleton.rebuilt(
+            value, [self.name(child, skeleton.join(path, key)) for key, child in parts]
+        )
+
+    def _add(self, leaf: Leaf, name: str) -> str:
+        if name in self.entries:
+            raise FormatError(
+                f"{self._label} holds two tensors whose keys both join to the name {quoted(name)}. "
+                "Pick a part of the file with root=."
+            )
+        if leaf not in self.tensors:
+            self.tensors[leaf] = self._builder.build(leaf.node, name)
+        self.entries[name] = Entry(self.tensors[leaf], name)
+        return name
