@@ -1,0 +1,166 @@
+"""Adapters between the weight layouts of PyTorch, flax, keras and burn."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from tensorkeep.checkpoint import Checkpoint, contents_of
+from tensorkeep.errors import listed, quoted
+from tensorkeep.tensor.base import Reindex, Tensor
+from tensorkeep.tensor.table import Entries, Entry
+from tensorkeep.transform.choice import compiled
+from tensorkeep.transform.names import collect
+
+__all__ = ["kinds_of", "layout"]
+
+
+class _Form(NamedTuple):
+    """How one framework holds one kind of module."""
+
+    # The weight first. For a norm, then its bias, running mean and running variance.
+    names: tuple[str, ...]
+    # PyTorch's axes in this framework's order: 0, 1, and "s" for all the spatial ones.
+    axes: str = "01s"
+    flipped: bool = False  # whether the spatial axes run backwards
+
+
+_FRAMEWORKS = ("pytorch", "flax", "keras", "burn")
+_WEIGHT, _KERNEL = ("weight",), ("kernel",)
+_TABLE = {
+    "linear": (_Form(_WEIGHT), _Form(_KERNEL, "10"), _Form(_KERNEL, "10"), _Form(_WEIGHT, "10")),
+    "embedding": (_Form(_WEIGHT), _Form(("embedding",)), _Form(("embeddings",)), _Form(_WEIGHT)),
+    "conv": (_Form(_WEIGHT), _Form(_KERNEL, "s10"), _Form(_KERNEL, "s10"), _Form(_WEIGHT)),
+    "conv_transpose": (
+        _Form(_WEIGHT),
+        _Form(_KERNEL, "s01", True),
+        _Form(_KERNEL, "s10"),
+        _Form(_WEIGHT),
+    ),
+    "norm": (
+        _Form(("weight", "bias", "running_mean", "running_var")),
+        _Form(("scale", "bias", "mean", "var")),
+        _Form(("gamma", "beta", "moving_mean", "moving_variance")),
+        _Form(("gamma", "beta", "running_mean", "running_var")),
+    ),
+}
+_KINDS = (*_TABLE, "keep")
+_CLASSES = {
+    "linear": "Linear",
+    "embedding": "Embedding(Bag)?",
+    "conv": "Conv[123]d",
+    "conv_transpose": "ConvTranspose[123]d",
+    "norm": "_NormBase|.*(Batch|Layer|Group|RMS)Norm(.d)?",
+    "keep": "PReLU",
+}
+_Rules = list[tuple[re.Pattern[str], str]]
+
+
+def layout(
+    source: str, target: str, kinds: Mapping[Any, str] | None = None
+) -> Callable[[Checkpoint], Checkpoint]:
+    """An adapter from one framework's names and axes to another's.
+
+    source, target: "pytorch", "flax", "keras" or "burn".
+    kinds: a regular expression on the module's path -> "linear", "embedding", "conv",
+        "conv_transpose", "norm" or "keep". The first that matches counts.
+    """
+    for framework in (source, target):
+        if framework not in _FRAMEWORKS:
+            raise ValueError(
+                f"The framework must be one of {listed(_FRAMEWORKS)}, not {quoted(framework)}."
+            )
+    for kind in (kinds or {}).values():
+        if kind not in _KINDS:
+            raise ValueError(f"The kind must be one of {listed(_KINDS)}, not {quoted(kind)}.")
+    rules = [(compiled(pattern), kind) for pattern, kind in (kinds or {}).items()]
+    return partial(_apply, _FRAMEWORKS.index(source), _FRAMEWORKS.index(target), rules)
+
+
+def kinds_of(torch_module: Any) -> dict[str, str]:
+    """`kinds` for `layout`, from the names of a live module's classes and their bases."""
+    kinds = {}
+    for path, module in torch_module.named_modules(remove_duplicate=False):
+        classes = [base.__name__ for base in type(module).__mro__]
+        found = [
+            kind
+            for name in classes
+            for kind, pattern in _CLASSES.items()
+            if re.fullmatch(pattern, name)
+        ]
+        if found:
+            kinds[f"^{re.escape(path)}$"] = found[0]
+    return kinds
+
+
+def _apply(source: int, target: int, rules: _Rules, checkpoint: Checkpoint) -> Checkpoint:
+    return Checkpoint(contents_of(checkpoint).then(_convert, source, target, rules))
+
+
+def _convert(entries: Entries, source: int, target: int, rules: _Rules) -> dict[str, Entry]:
+    if source == target:
+        return dict(entries)
+    kinds = _module_kinds(entries, _TABLE["norm"][source], rules)
+    pairs = []
+    uncovered = []
+    for name, entry in entries.items():
+        module, dot, leaf = name.rpartition(".")
+        kind = kinds[module]
+        if kind in _TABLE and leaf in _TABLE[kind][source].names:
+            old, new = _TABLE[kind][source], _TABLE[kind][target]
+            if kind != "norm":
+                entry = entry.holding(_rearranged(entry.tensor, old, new, kind, name))
+            name = module + dot + new.names[old.names.index(leaf)]
+        elif kind != "keep":
+            if leaf == "num_batches_tracked" and _FRAMEWORKS[source] == "pytorch":
+                continue
+            if len(entry.tensor.shape) > 1 and re.search("weight|kernel|^embeddings?$", leaf):
+                uncovered.append(name)
+        pairs.append((name, entry))
+    if uncovered:
+        raise ValueError(
+            "A shape cannot tell a linear layer from an embedding, and no rule in kinds= "
+            "covers these "
+            f"weights: {listed(uncovered, len(uncovered))}. Give each one's module a kind: "
+            f"{listed(_KINDS)}."
+        )
+    return collect(pairs)
+
+
+def _module_kinds(entries: Entries, norm: _Form, rules: _Rules) -> dict[str, str | None]:
+    kinds: dict[str, str | None] = {}
+    for name, entry in entries.items():
+        module, _, leaf = name.rpartition(".")
+        if module not in kinds:
+            kinds[module] = next((kind for pattern, kind in rules if pattern.search(module)), None)
+        if (
+            kinds[module] is None
+            and len(entry.tensor.shape) == 1
+            and leaf in norm.names
+            and leaf != "bias"
+        ):
+            kinds[module] = "norm"
+    return kinds
+
+
+def _rearranged(tensor: Tensor, old: _Form, new: _Form, kind: str, name: str) -> Tensor:
+    rank = len(tensor.shape)
+    if rank < 3 if kind.startswith("conv") else rank != 2:
+        raise ValueError(
+            f"Tensor {quoted(name)} has the shape {tensor.shape}, which a {kind} weight cannot "
+            "have. Correct its kind."
+        )
+    before, after = (
+        [axis for mark in form.axes for axis in (range(2, rank) if mark == "s" else [int(mark)])]
+        for form in (old, new)
+    )
+    flips = {
+        before.index(axis): slice(None, None, -1)
+        for axis in range(2, rank)
+        if old.flipped != new.flipped
+    }
+    if before == after and not flips:
+        return tensor
+    return tensor.reindex(Reindex.of(tensor.shape, flips, tuple(map(before.index, after))))

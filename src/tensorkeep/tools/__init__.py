@@ -1,0 +1,1 @@
+"""Whole-checkpoint jobs, each a stream over the reader and the writer."""

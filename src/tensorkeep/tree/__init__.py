@@ -1,0 +1,1 @@
+"""Nested state: dicts, lists, tuples, dataclasses and enums, with arrays and values as leaves."""

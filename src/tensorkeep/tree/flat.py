@@ -1,0 +1,62 @@
+"""Between a tree and a flat dict whose names are paths joined with dots."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensorkeep.errors import quoted
+from tensorkeep.format import limits
+from tensorkeep.tree.nodes import map_tree
+
+
+def flatten(tree: Any) -> dict[str, Any]:
+    """Every leaf of `tree`, array or not, by its path."""
+    flat: dict[str, Any] = {}
+    map_tree(tree, lambda name, value: add_new(flat, name, value), lambda node, pairs: None)
+    return flat
+
+
+def add_new(flat: dict[str, Any], name: str, value: Any) -> None:
+    if name in flat:
+        raise ValueError(
+            f"Two paths in the tree collide: both join to the name {quoted(name)}. Rename one key."
+        )
+    flat[name] = value
+
+
+class _Branch(dict[str, Any]):
+    """A level made here, as opposed to a leaf that happens to be a dict."""
+
+
+def unflatten(flat: Mapping[str, Any]) -> Any:
+    """Nested dicts from dotted names. A level whose keys are 0, 1, 2, ... becomes a list."""
+    root = _Branch()
+    for name, value in flat.items():
+        if not isinstance(name, str):
+            raise TypeError(f"The name {quoted(name)} is not a string.")
+        *parents, last = name.split(".", limits.TREE_DEPTH)
+        if len(parents) >= limits.TREE_DEPTH:
+            raise ValueError(
+                f"The name {quoted(name)} is past the limit of {limits.TREE_DEPTH} levels."
+            )
+        branch = root
+        for part in parents:
+            branch = branch.setdefault(part, _Branch())
+            if not isinstance(branch, _Branch):
+                break
+        if not isinstance(branch, _Branch) or last in branch:
+            raise ValueError(
+                f"The name {quoted(name)} collides with another: one path is both a leaf and a "
+                "level. Rename one."
+            )
+        branch[last] = value
+    return _plain(root)
+
+
+def _plain(node: Any) -> Any:
+    if not isinstance(node, _Branch):
+        return node
+    if node and all(str(i) in node for i in range(len(node))):
+        return [_plain(node[str(i)]) for i in range(len(node))]
+    return {key: _plain(value) for key, value in node.items()}

@@ -1,0 +1,1 @@
+"""The one writer: plan everything, then emit it."""

@@ -1,0 +1,102 @@
+"""Which names need no bytes of their own."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkeep.format.dtypes import Shape
+from tensorkeep.format.records import Alias, View
+from tensorkeep.format.strides import is_contiguous, significant, span
+from tensorkeep.write.intake import Batch, lazy
+
+DEDUPS = ("tied", "views", "none")
+
+
+def find_aliases(batch: Batch, dedup: str) -> dict[str, Alias]:
+    if dedup == "none":
+        return {}
+    ties = ties_among_owners(batch)
+    if ties is None:
+        ties = ties_by_key(batch)
+    views = _views(batch, ties) if dedup == "views" else {}
+    # Readers refuse chains, so a name tied to a view gets that view's record.
+    return views | {name: views.get(target) or Alias(target) for name, target in ties.items()}
+
+
+def ties_by_key(batch: Batch) -> dict[str, str]:
+    firsts: dict[Hashable, str] = {}
+    ties = {}
+    for name, item, spec in zip(*batch, strict=True):
+        if spec.size:
+            first = firsts.setdefault(lazy(item, name).key(), name)
+            if first != name:
+                ties[name] = first
+    return ties
+
+
+def ties_among_owners(batch: Batch) -> dict[str, str] | None:
+    """The fast path: distinct arrays that each own their memory share none, wherever it lies."""
+    items = batch.items
+    if all(type(item) is np.ndarray and item.flags.owndata for item in items) and len(
+        set(map(id, items))
+    ) == len(items):
+        return {}
+    return None
+
+
+class _Region(NamedTuple):
+    """A tensor's place, in elements."""
+
+    name: str
+    offset: int
+    shape: Shape
+    strides: Shape
+    size: int
+
+
+def _views(batch: Batch, ties: dict[str, str]) -> dict[str, Alias]:
+    groups: dict[Hashable, list[_Region]] = {}
+    for name, item, spec in zip(*batch, strict=True):
+        place = lazy(item, name).place() if spec.size and name not in ties else None
+        if place is None:
+            continue
+        bits = spec.type.bits
+        strides = significant(spec.shape, place.strides)
+        # A broadcast is written in full, and so is what does not step by whole elements.
+        if all(n == 1 or (s and s % bits == 0) for n, s in zip(spec.shape, strides, strict=True)):
+            region = _Region(
+                name,
+                place.address // bits,
+                spec.shape,
+                tuple(s // bits for s in strides),
+                spec.size,
+            )
+            groups.setdefault((place.space, spec.type, place.address % bits), []).append(region)
+    views = {}
+    for regions in groups.values():
+        views.update(_views_within(regions))
+    return views
+
+
+def _views_within(regions: list[_Region]) -> dict[str, Alias]:
+    # Only a C-contiguous base is stored as it lies in memory, so only there do offsets carry over.
+    bases: list[_Region] = []
+    whole = [region for region in regions if is_contiguous(region.shape, region.strides)]
+    for region in sorted(whole, key=lambda r: (r.offset, -r.size)):
+        if not bases or region.offset + region.size > bases[-1].offset + bases[-1].size:
+            bases.append(region)
+    starts = [base.offset for base in bases]
+    views = {}
+    for region in regions:
+        low, high = span(region.offset, region.shape, region.strides)
+        at = bisect_right(starts, low)
+        base = bases[at - 1] if at else region
+        if base is not region and high <= base.offset + base.size and region.size <= base.size:
+            views[region.name] = Alias(
+                base.name, View(region.offset - base.offset, region.shape, region.strides)
+            )
+    return views
