@@ -1,0 +1,28 @@
+"""`safetensors.numpy`: dicts of numpy arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorkeep.compat import _reading, _writing
+from tensorkeep.compat._frameworks import NUMPY
+from tensorkeep.compat._reading import safe_open
+from tensorkeep.compat._writing import Filename, Metadata
+
+__all__ = ["load", "load_file", "safe_open", "save", "save_file"]
+
+
+def save(tensor_dict: dict[str, Any], metadata: Metadata = None) -> bytes:
+    return _writing.save(_writing.arrays(tensor_dict, NUMPY), metadata)
+
+
+def save_file(tensor_dict: dict[str, Any], filename: Filename, metadata: Metadata = None) -> None:
+    _writing.save_file(_writing.arrays(tensor_dict, NUMPY), filename, metadata)
+
+
+def load(data: bytes) -> dict[str, Any]:
+    return _reading.load(data, NUMPY)
+
+
+def load_file(filename: Filename, *, backend: str = "mmap") -> dict[str, Any]:
+    return safe_open(filename, "numpy", backend=backend).get_tensors()

@@ -1,0 +1,30 @@
+"""`safetensors.paddle`: dicts of paddle tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorkeep.compat import _reading, _writing
+from tensorkeep.compat._frameworks import PADDLE
+from tensorkeep.compat._reading import safe_open
+from tensorkeep.compat._writing import Filename, Metadata
+
+__all__ = ["load", "load_file", "safe_open", "save", "save_file"]
+
+
+def save(tensors: dict[str, Any], metadata: Metadata = None) -> bytes:
+    return _writing.save(_writing.arrays(tensors, PADDLE), metadata)
+
+
+def save_file(tensors: dict[str, Any], filename: Filename, metadata: Metadata = None) -> None:
+    _writing.save_file(_writing.arrays(tensors, PADDLE), filename, metadata)
+
+
+def load(data: bytes, device: str | int = "cpu") -> dict[str, Any]:
+    return _reading.load(data, PADDLE, device)
+
+
+def load_file(
+    filename: Filename, device: str | int = "cpu", *, backend: str = "mmap"
+) -> dict[str, Any]:
+    return safe_open(filename, "paddle", device, backend=backend).get_tensors()
