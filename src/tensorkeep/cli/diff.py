@@ -1,0 +1,65 @@
+"""Compare names, dtypes, shapes and values."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import asdict
+from math import prod
+
+import tensorkeep as tk
+from tensorkeep.cli import sources
+from tensorkeep.cli.terminal import json_number, progress_bar, say, say_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help=sources.HELP)
+    parser.add_argument("b", metavar="B", help="the same")
+    parser.add_argument(
+        "--rtol", type=float, default=0.0, help="tolerance relative to B's value (default 0)"
+    )
+    parser.add_argument("--atol", type=float, default=0.0, help="absolute tolerance (default 0)")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    sources.add_arguments(parser, root=False)
+
+
+def run(args: argparse.Namespace) -> int:
+    a, b = (tk.open(sources.source(name), **sources.options(args)) for name in (args.a, args.b))
+    with progress_bar("comparing") as report:
+        result = tk.diff(a, b, rtol=args.rtol, atol=args.atol, progress=report)
+    if args.json:
+        changed = {
+            name: asdict(c) | {"max_error": json_number(c.max_error)}
+            for name, c in result.changed.items()
+        }
+        say_json(
+            {
+                "equal": result.equal,
+                "only_a": result.only_a,
+                "only_b": result.only_b,
+                "changed": changed,
+            }
+        )
+        return 0 if result.equal else 1
+    for side, names in ((args.a, result.only_a), (args.b, result.only_b)):
+        for name in names:
+            say(f"only in {side}: {name}")
+    for name, change in result.changed.items():
+        old, new = a.infos[name], b.infos[name]
+        parts = [f"dtype {old.code} -> {new.code}"] if old.code != new.code else []
+        if change.count is None:
+            parts.append(f"shape {list(old.shape)} -> {list(new.shape)}")
+        else:
+            parts.append(
+                f"{change.count:,} of {prod(old.shape):,} values differ, largest error "
+                f"{change.max_error:.4g}"
+            )
+        say(f"{name}: {'; '.join(parts)}")
+    same = len(a) - len(result.only_a) - len(result.changed)
+    if result.equal:
+        say(f"The tensors are equal ({same:,} compared).")
+    else:
+        say(
+            f"{same:,} equal, {len(result.changed):,} changed, {len(result.only_a):,} only in A, "
+            f"{len(result.only_b):,} only in B"
+        )
+    return 0 if result.equal else 1

@@ -1,0 +1,140 @@
+"""List tensors, ties and metadata."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import tensorkeep as tk
+from tensorkeep.checkpoint import contents_of
+from tensorkeep.cli import sources
+from tensorkeep.cli.stats import Stats, measure
+from tensorkeep.cli.terminal import glyphs, progress_bar, say, say_json, say_table
+from tensorkeep.display.outline import Node, counted, human_size, outline
+
+_BAR = 20
+_STATS_HEADINGS = ["min", "max", "mean", "std", "nan", "inf", "histogram"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SRC", help=sources.HELP)
+    parser.add_argument(
+        "--tree", action="store_true", help="fold by module, with parameter counts and size bars"
+    )
+    parser.add_argument("--depth", type=int, metavar="N", help="with --tree, show only N levels")
+    parser.add_argument(
+        "--stats",
+        action="store_true",
+        help="read the data: range, mean, deviation, NaN and infinity counts, histogram",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    sources.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    checkpoint = tk.open(sources.source(args.source), **sources.options(args))
+    stats = _measure_all(checkpoint) if args.stats else None
+    if args.json:
+        say_json(_as_json(checkpoint, stats))
+        return 0
+    root = outline(checkpoint.infos, checkpoint.aliases, fold=args.tree)
+    if args.tree:
+        rows = [
+            ["name", "dtype", "shape", "parameters", "size", ""],
+            *_tree_rows(root, root, "", args.depth),
+        ]
+        names = [row.pop() for row in rows[1:]]
+    else:
+        rows = [["name", "dtype", "shape", "size"]]
+        rows += [
+            [name, *_type_and_shape(info), _size(info.nbytes, checkpoint.aliases.get(name))]
+            for name, info in checkpoint.infos.items()
+        ]
+        names = list(checkpoint)
+    right = [3, 4] if args.tree else [3]
+    if stats is not None:
+        right += range(len(rows[0]), len(rows[0]) + 6)
+        rows[0] += _STATS_HEADINGS
+        for row, name in zip(rows[1:], names, strict=True):
+            row += _stats_cells(stats.get(name) if row[1] else None)
+    say_table(rows, right)
+    say()
+    for name, target in checkpoint.aliases.items():
+        say(f"alias: {name} -> {target}")
+    for key, value in checkpoint.metadata.items():
+        say(f"metadata: {key} = {value if len(value) <= 200 else value[:200] + '... (see meta)'}")
+    say(
+        root.totals()
+        + (f", {counted(len(checkpoint.aliases), 'alias')}" if checkpoint.aliases else "")
+    )
+    return 0
+
+
+def _measure_all(checkpoint: tk.Checkpoint) -> dict[str, Stats]:
+    tensors = {
+        name: entry.tensor
+        for name, entry in contents_of(checkpoint).table.items()
+        if entry.tensor.spec.type.bits
+    }
+    distinct = {tensor.key(): tensor for tensor in tensors.values()}
+    done, total = 0, sum(tensor.spec.nbytes for tensor in distinct.values())
+    results = {}
+    with progress_bar("reading") as report:
+        for key, tensor in distinct.items():
+            results[key] = measure(tensor)
+            done += tensor.spec.nbytes
+            report(done, total)
+    return {name: results[tensor.key()] for name, tensor in tensors.items()}
+
+
+def _as_json(checkpoint: tk.Checkpoint, stats: dict[str, Stats] | None) -> dict[str, Any]:
+    tensors: dict[str, dict[str, Any]] = {
+        name: {"dtype": info.code, "shape": list(info.shape), "nbytes": info.nbytes}
+        for name, info in checkpoint.infos.items()
+    }
+    for name, own in (stats or {}).items():
+        tensors[name]["stats"] = asdict(own)
+    return {
+        "metadata": dict(checkpoint.metadata),
+        "aliases": dict(checkpoint.aliases),
+        "tensors": tensors,
+    }
+
+
+def _type_and_shape(info: tk.TensorInfo | None) -> list[str]:
+    return [info.code, str(list(info.shape))] if info else ["", ""]
+
+
+def _size(nbytes: int, target: str | None) -> str:
+    return human_size(nbytes) if target is None else "alias"
+
+
+def _tree_rows(node: Node, root: Node, indent: str, depth: int | None) -> Iterator[list[str]]:
+    """Each row ends with the node's full name."""
+    for member in node.members() if depth is None or depth > 0 else ():
+        bar = glyphs("█", "#") * round(_BAR * member.nbytes / (root.nbytes or 1))
+        parameters = "" if member.target is not None else f"{member.parameters:,}"
+        yield [
+            indent + member.label,
+            *_type_and_shape(member.info),
+            parameters,
+            _size(member.nbytes, member.target),
+            bar,
+            member.name,
+        ]
+        yield from _tree_rows(member, root, indent + "  ", depth and depth - 1)
+
+
+def _stats_cells(stats: Stats | None) -> list[str]:
+    if stats is None:
+        return [""] * len(_STATS_HEADINGS)
+    numbers = [
+        "-" if x is None else str(x) if isinstance(x, int) else f"{x:.4g}"
+        for x in (stats.min, stats.max, stats.mean, stats.std)
+    ]
+    levels = glyphs(" ▁▂▃▄▅▆▇█", " .:-=+*%#")
+    line = "".join(levels[math.ceil(8 * count / max(stats.histogram))] for count in stats.histogram)
+    return [*numbers, f"{stats.nan:,}", f"{stats.inf:,}", line]

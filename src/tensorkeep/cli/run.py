@@ -1,0 +1,64 @@
+"""Parsing the command line, and turning whatever happens into an exit status."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from tensorkeep import __version__
+from tensorkeep.cli import convert, diff, inspect, meta, verify
+from tensorkeep.cli.terminal import describe, say
+
+_COMMANDS = {"inspect": inspect, "verify": verify, "diff": diff, "convert": convert, "meta": meta}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        say(f"{self.prog}: error: {message}. See {self.prog} --help.", error=True)
+        raise SystemExit(2)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="tensorkeep",
+        description="Inspect, check, compare and convert safetensors, PyTorch and numpy "
+        "checkpoints.",
+        epilog="Exit status: 0 on success, 1 if verify or diff finds something, 2 on any "
+        "other error.",
+    )
+    parser.add_argument("--version", action="version", version=f"tensorkeep {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        # No abbreviations: a flag that is added later would make one ambiguous.
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and argv is None:
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        args = _parser().parse_args(argv)
+        status: int = args.run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        pass
+    except KeyboardInterrupt:
+        say("tensorkeep: interrupted", error=True)
+    except Exception as error:
+        say(f"tensorkeep: error: {describe(error)}", error=True)
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # Or Python's own flush at exit would fail again, and say so.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 2
