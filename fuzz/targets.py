@@ -1,0 +1,238 @@
+"""One function for each parser, with its seeds. Each may raise `tk.Error`, and nothing else."""
+
+import io
+import json
+import pickle
+import zipfile
+from collections import Counter, OrderedDict
+
+import forge
+import ml_dtypes
+import numpy as np
+
+import tensorkeep as tk
+from tensorkeep.format import compact, header, index
+
+W = np.arange(6, dtype="float32").reshape(2, 3)
+DATA = bytes(range(48))
+ENTRIES = {
+    "w": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]},
+    "p": {"dtype": "F6_E2M3", "shape": [4, 8], "data_offsets": [24, 48]},
+}
+
+
+def framed(text, data=b""):
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def read_everything(data, **options):
+    checkpoint = tk.open(data, **options)
+    # A file may rightly expand to a gigabyte, which would only slow the search down.
+    if sum(info.nbytes for info in checkpoint.infos.values()) < 1 << 20:
+        tk.verify(checkpoint)
+        tk.load(checkpoint)
+        if checkpoint.aliases or options.get("mode"):
+            tk.load(checkpoint, mode="copy")
+    return checkpoint
+
+
+def fuzz_header(data):
+    """The first byte picks the length of the data, so that a changed header can still fit it."""
+    text = data[1:]
+    fast = compact.parse_compact(text)
+    if fast is not None:
+        try:
+            plain = header.parse_json(text, "file")
+        except tk.Error as error:
+            raise AssertionError("the fast parser took what the plain one refuses") from error
+        assert fast._replace(specs=list(map(str, fast.specs))) == plain._replace(
+            specs=list(map(str, plain.specs))
+        )
+    file = framed(text, bytes(data[0] if data else 0))
+    read_everything(file, strict=False, mode="copy")
+    read_everything(file)
+
+
+def header_seeds():
+    empty = {"dtype": "U8", "shape": [0], "data_offsets": [48, 48], "x": [1.5, None, {"y": True}]}
+    headers = [
+        ENTRIES,
+        {"__metadata__": {"k": 'é"\n'}, **ENTRIES},
+        {**ENTRIES, "é😀": empty, "t": ENTRIES["w"]},
+    ]
+    styles = [{"separators": (",", ":")}, {"indent": 1, "ensure_ascii": False}]
+    return [b"\x30" + json.dumps(h, **style).encode() for h in headers for style in styles]
+
+
+def fuzz_records(data):
+    """Three lines: the aliases, checksums and tree records."""
+    keys = ["tensorkeep.aliases", "tensorkeep.checksums", "tensorkeep.tree"]
+    records = {
+        k: line for k, line in zip(keys, data.decode("latin1").split("\n"), strict=False) if line
+    }
+    file = framed(json.dumps({"__metadata__": records, **ENTRIES}).encode(), DATA)
+    read_everything(file)
+    if "tensorkeep.tree" in records:
+        tk.load_tree(file)
+    tk.load(file, verify=True)
+
+
+def records_seeds():
+    arrays = tk.load(framed(json.dumps(ENTRIES).encode(), DATA), mode="copy")
+    w, p = arrays["w"], arrays["p"]
+    tree = {
+        **arrays,
+        "t": [w, (w.T, p[::-1, 2:])],
+        3: {"x": float("nan"), "n": 2**70, "s": "a", "z": None},
+    }
+    buffer = io.BytesIO()
+    tk.save_tree(tree, buffer, dedup="views", checksums=True)
+    file = buffer.getvalue()
+    aliases, checksums, tree = json.loads(file[8:-48])["__metadata__"].values()
+    return [text.encode() for text in (aliases, f"\n{checksums}", f"{aliases}\n\n{tree}")]
+
+
+def fuzz_index(data):
+    for file in index.decode(data, "index").values():
+        assert ".." not in file.split("/") and not file.startswith("/") and "\\" not in file
+
+
+def index_seeds():
+    text = json.dumps(
+        {"metadata": {"total_size": 1}, "weight_map": {"a": "./m-1.safetensors", "é": "s\\b.bin"}}
+    )
+    return [text.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16")]
+
+
+def _objects(extra=()):
+    data = forge.storage(12, extra=extra)
+    w = forge.tensor(data, (2, 3), (3, 1), 2)
+    bytes_ = forge.storage(48, kind="Untyped", extra=extra)
+    module = {
+        "_parameters": {"w": forge.call("torch._utils._rebuild_parameter", w, True, {})},
+        "_buffers": {"b": w},
+    }
+    module |= {"_modules": {}, "_non_persistent_buffers_set": forge.call("builtins.set", ["b"])}
+    return [
+        {
+            "w": w,
+            "n": forge.tensor(data, (3, 2), (1, 0), 0, {"neg": True}),
+            1: [None, 1.5, (True, "s")],
+        },
+        {
+            "m": forge.call("a.Net", state=module),
+            "o": forge.call("a.Box", w, state={"t": w}),
+            "d": data,
+        },
+        forge.call(
+            "torch._utils._rebuild_tensor_v3",
+            bytes_,
+            1,
+            (2, 2),
+            (2, 1),
+            False,
+            {},
+            forge.name("torch.float4_e2m1fn_x2"),
+        ),
+        forge.call(
+            "torch._tensor._rebuild_from_type_v2",
+            forge.name("torch._utils._rebuild_tensor"),
+            None,
+            (data, 0, (2,), (1,)),
+            {},
+        ),
+        [
+            w,
+            forge.call("torch._utils._rebuild_sparse_tensor", w),
+            forge.call("torch.Size", (1, 2)),
+            forge.call("torch.device", "cuda", 0),
+        ],
+    ]
+
+
+def fuzz_pickle(data):
+    file = forge.zipped({"a/data.pkl": data, "a/data/0": DATA})
+    if sum(info.nbytes for info in read_everything(file).infos.values()) < 1 << 20:
+        tk.load_tree(file)
+
+
+def pickle_seeds():
+    plain = [
+        OrderedDict(a=W.T, b=np.float64(1), c=W.astype(ml_dtypes.bfloat16), d=W.astype(">i2")),
+        {
+            (1, "k"): {1, 2},
+            np.int8(1): [b"x", bytearray(b"y"), 1j, Counter("ab"), frozenset("a"), 2**70],
+        },
+    ]
+    return [
+        *map(forge.pickled, _objects()),
+        *[pickle.dumps(p, n) for p in plain for n in (2, 4, 5)],
+    ]
+
+
+def fuzz_file(data):
+    read_everything(data, mode="copy")
+
+
+def zip_seeds():
+    methods = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+    seeds = [
+        forge.zip_file(_objects()[0], {"0": DATA}, method, byteorder=b"big") for method in methods
+    ]
+    for write in (np.savez, np.savez_compressed, lambda file, a, b: np.save(file, a)):
+        buffer = io.BytesIO()
+        write(buffer, a=W.T, b=W.astype(">u2"))
+        seeds.append(buffer.getvalue())
+    return seeds
+
+
+def legacy_seeds():
+    objects = [*_objects((None,))[:2], _objects((("v", 1, 10),))[0]]
+    return [forge.legacy_file(value, {"0": (12, DATA)}) for value in objects]
+
+
+TARGETS = {
+    "header": (fuzz_header, header_seeds),
+    "records": (fuzz_records, records_seeds),
+    "index": (fuzz_index, index_seeds),
+    "pickle": (fuzz_pickle, pickle_seeds),
+    "zip": (fuzz_file, zip_seeds),
+    "legacy": (fuzz_file, legacy_seeds),
+}
+
+TOKENS = [
+    *b'0 1 -1 -0 1.0 1e2 00 24 48 true null NaN " , : [ ] { } [] {} "" \\ \\u0000 '
+    b"\\ud800 \\u0077".split(),
+    *b'F32 F4 U8 BOOL F6_E3M2 "dtype" "shape" "w" "__metadata__" 18446744073709551616 '
+    b"4294967296".split(),
+    *[
+        b" ",
+        b"\t",
+        b"\n",
+        b"\0",
+        b"\x7f",
+        b"\xff",
+        b"\xc3\xa9",
+        b"\xef\xbb\xbf",
+        b"\xff\xff\xff\x7f",
+    ],
+]
+
+
+def mutated(rng, data):
+    """A few small edits, by a `random.Random`. This stands in for atheris in the tests."""
+    data = bytearray(data)
+    for _ in range(rng.choice((1, 1, 1, 2, 4))):
+        at = rng.randrange(len(data) + 1)
+        other = rng.randrange(len(data) + 1)
+        new = rng.choice(
+            [
+                rng.choice(TOKENS),
+                rng.randbytes(1),
+                b"%d" % rng.randrange(10),
+                b"",
+                data[other : other + rng.randrange(40)],
+            ]
+        )
+        data[at : at + rng.choice((0, 1, 1, len(new), rng.randrange(8)))] = new
+    return bytes(data)

@@ -1,0 +1,266 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import forge
+import numpy as np
+import pytest
+from support import DTYPES, W, assert_same, posix_only
+
+import tensorkeep as tk
+from tensorkeep.cli import main
+
+COMMAND = [sys.executable, "-m", "tensorkeep"]
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command line in a folder of small files, checks its status and returns its output."""
+    monkeypatch.chdir(tmp_path)
+    tk.save(
+        {"enc.0.weight": W, "enc.2.weight": W * 1e6, "head.weight": W, "n": np.arange(3)},
+        "a",
+        metadata={"k": "v"},
+        checksums=True,
+    )
+    tensor = forge.tensor(forge.storage(6), (2, 3), (3, 1))
+    Path("t.pt").write_bytes(
+        forge.zip_file(
+            {"model": {"fc.weight": tensor}, "epoch": 3, "args": {"lr": 0.1}}, {"0": W.tobytes()}
+        )
+    )
+    Path("sloppy").write_bytes(tk.dumps({"w": W}) + b"x")
+
+    def run(line, status=0):
+        try:
+            actual = main(line.split())
+        except SystemExit as exit:
+            actual = exit.code
+        out, err = capsys.readouterr()
+        assert actual == status, err
+        return err if status == 2 else out
+
+    return run
+
+
+def rows(text):
+    return [" ".join(line.split()) for line in text.splitlines()]
+
+
+def test_inspect_lists_tensors_ties_metadata_and_totals(cli):
+    assert rows(cli("inspect a"))[1:] == [
+        "n I64 [3] 24 B",
+        "enc.0.weight F32 [2, 3] 24 B",
+        "enc.2.weight F32 [2, 3] 24 B",
+        "head.weight F32 [2, 3] alias",
+        "",
+        "alias: head.weight -> enc.0.weight",
+        "metadata: k = v",
+        "4 tensors, 15 parameters, 72 B, 1 alias",
+    ]
+    assert json.loads(cli("inspect t.pt --root model --json")) == {
+        "metadata": {"format": "pt"},
+        "aliases": {},
+        "tensors": {"fc.weight": {"dtype": "F32", "shape": [2, 3], "nbytes": 24}},
+    }
+
+
+def test_the_tree_folds_by_module(cli):
+    assert rows(cli("inspect a --tree"))[1:3] == [
+        "enc 12 48 B " + "█" * 13,
+        "0.weight F32 [2, 3] 6 24 B " + "█" * 7,
+    ]
+    assert "0.weight F32" not in " ".join(rows(cli("inspect a --tree --depth 1 --stats")))
+
+
+def test_stats_agree_with_numpy(cli):
+    values = np.random.default_rng(0).normal(1e9, 2, 300_000)
+    odd = {
+        "huge": np.array([-1.7e308, 1.7e308]),
+        "ints": np.array([2**62 + 1]),
+        "none": np.array([np.nan], DTYPES["BF16"]),
+    }
+    tk.save(
+        {
+            "w": np.append(values, [np.nan, np.inf, -np.inf]),
+            "empty": W[:0],
+            "c": np.complex64(3 + 4j),
+            **odd,
+        },
+        "s",
+    )
+    stats = {
+        name: tensor["stats"]
+        for name, tensor in json.loads(cli("inspect s --stats --json"))["tensors"].items()
+    }
+    assert stats["w"].pop("histogram") == np.histogram(values, 16)[0].tolist()
+    expected = {
+        "min": values.min(),
+        "max": values.max(),
+        "mean": values.mean(),
+        "std": values.std(),
+        "nan": 1,
+        "inf": 2,
+    }
+    assert stats["w"] == pytest.approx(expected, rel=1e-9)
+    assert (
+        stats["huge"]["std"],
+        stats["ints"]["max"],
+        stats["none"]["mean"],
+        stats["c"]["min"],
+    ) == (1.7e308, 2**62 + 1, None, 5)
+    assert "▁▁" in cli("inspect s --stats")
+
+
+def test_verify_gives_the_cause_of_each_problem(cli):
+    assert "checksums of 4 tensors" in cli("verify a t.pt")
+    Path("hurt").write_bytes(Path("a").read_bytes()[:-1] + b"\0")
+    out = cli("verify hurt sloppy a", 1)
+    assert "'enc.2.weight' is damaged" in out and "Pass --repair" in out and "a: ok" in out
+    assert "absent: No such file" in cli("verify absent a", 2)
+
+
+def test_diff_exits_with_one_on_a_difference(cli):
+    tk.save({"w": W, "x": W}, "b")
+    tk.save({"w": W + 0.5, "x": W}, "c")
+    assert "w: 6 of 6 values differ, largest error 0.5" in cli("diff b c", 1)
+    assert "equal" in cli("diff b c --atol 0.5")
+    assert json.loads(cli("diff b c --json", 1))["changed"] == {
+        "w": {"reason": "values", "max_error": 0.5, "count": 6}
+    }
+    assert "only in a: n" in cli("diff a b", 1)
+
+
+def test_convert_applies_every_change(cli):
+    cli(
+        r"convert a out --select enc --select n$ --exclude head --rename enc\.(\d) l.\1 "
+        r"--renumber --layout pytorch flax --kind ^l linear --cast float16 --saturate "
+        r"--cast-ints int8 --checksums --max-shard-size 12"
+    )
+    expected = {
+        "l.0.kernel": W.T.astype("f2"),
+        "l.1.kernel": np.minimum(W.T * 1e6, 65504).astype("f2"),
+        "n": np.arange(3, dtype="i1"),
+    }
+    assert_same(tk.load("out"), expected)
+    assert tk.verify("out").checked == 3 and len(os.listdir("out")) == 4
+
+
+def test_convert_merges_repairs_and_says_what_it_left_out(cli):
+    out = cli("convert t.pt sloppy a out --repair --dedup none")
+    assert "Left out of t.pt, as they are not tensors: 'epoch', 'args'." in out
+    assert len(tk.open("out")) == 6 and not tk.open("out").aliases
+
+
+def test_a_dry_run_lists_and_writes_nothing(cli):
+    out = rows(cli("convert a out --dry-run --exclude ^n --rename head top --cast bfloat16"))
+    assert (
+        "head.weight F32 [2, 3] -> top.weight BF16 [2, 3]" in out
+        and "n I64 [3] -> (left out)" in out
+    )
+    assert not os.path.exists("out")
+
+
+@pytest.mark.parametrize("options", ["", "--max-shard-size 24"])
+def test_convert_overwrites_only_with_force(cli, options):
+    cli(f"convert a out {options}")
+    assert "--force" in cli(f"convert t.pt out {options}", 2)
+    assert len(tk.open("out")) == 4
+    cli(f"convert t.pt out --force {options}")
+    assert list(tk.open("out")) == ["model.fc.weight"]
+
+
+def test_meta_shows_and_changes(cli):
+    assert cli("meta a") == "k=v\n"
+    assert cli("meta a --set x=1=2 --delete k") == "x=1=2\n"
+    assert tk.open("a").metadata == {"x": "1=2"} and tk.verify("a").checked == 4
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("inspect sloppy", "Pass --repair"),
+        ("inspect t.pt --root nope", "for --root. The keys there are: 'model'"),
+        ("convert a out --cast float16", "pass --saturate"),
+        ("convert a out --cast nope", "bfloat16"),
+        ("convert a out --layout pytorch flax", "no rule in --kind"),
+        ("convert a out --rename zzz y", "Correct that --rename"),
+        ("convert a out --select zzz", "--select 'zzz' matches no name"),
+        ("convert a a out", "--on-conflict first or last"),
+        ("convert a out --max-shard-size big", "--max-shard-size must"),
+        ("convert a .", "pass --max-shard-size"),
+        ("diff a a --atol -1", "--rtol and --atol"),
+        ("meta a --set x", "KEY=VALUE"),
+        ("meta a --delete x", "no key 'x'"),
+        ("meta t.pt --set a=b", "Convert it first"),
+        ("frobnicate", "--help"),
+    ],
+)
+def test_an_error_names_flags_and_exits_with_two(cli, line, message):
+    assert message in cli(line, 2)
+    assert not os.path.exists("out")
+
+
+def test_control_characters_never_reach_the_terminal(cli):
+    evil = "\x1b]0;x\x07\r\n\x9b\x7f\u202e"
+    tk.save({evil: W, f"{evil}.tied": W}, "e", metadata={evil: evil})
+    Path("cut").write_bytes(Path("e").read_bytes()[:-1])
+    lines = {
+        "inspect e": 0,
+        "inspect e --tree --stats": 0,
+        "inspect e --json": 0,
+        "meta e": 0,
+        "diff e a": 1,
+    }
+    lines |= {"convert e o --dry-run": 0, "convert e o": 0, "verify cut": 1, "inspect cut": 2}
+    for line, status in lines.items():
+        out = cli(line, status)
+        assert "1b]0;x" in out and out.replace("\n", "").isprintable()
+
+
+def test_standard_input_and_an_ascii_terminal():
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run(
+        [*COMMAND, "inspect", "-", "--tree"],
+        input=tk.dumps({"é": W}),
+        capture_output=True,
+        env=environment,
+        check=True,
+    )
+    assert b"\\xe9" in done.stdout and b"####" in done.stdout
+
+
+@posix_only
+@pytest.mark.parametrize("how", ["closed pipe", "interrupt"])
+def test_no_traceback_for_a_closed_pipe_or_ctrl_c(path, how):
+    tk.save({str(i): np.zeros(1) for i in range(20_000)}, path)
+    with subprocess.Popen(
+        [*COMMAND, "inspect", path],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        process.stdout.readline()
+        if how == "interrupt":
+            process.send_signal(signal.SIGINT)
+            process.stdout.read()
+        process.stdout.close()
+        assert process.stderr.read() == (
+            b"tensorkeep: interrupted\n" if how == "interrupt" else b""
+        )
+    assert process.returncode == 2
+
+
+def test_a_bar_shows_on_a_terminal_only(tqdm, cli, capsys, monkeypatch):
+    real = tqdm.tqdm
+    monkeypatch.setattr(
+        tqdm, "tqdm", lambda **options: real(**options | {"delay": 0, "mininterval": 0})
+    )
+    main(["convert", "a", "quiet"])
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    main(["convert", "a", "loud"])
+    assert "writing: 100%" in capsys.readouterr().err

@@ -1,0 +1,93 @@
+"""Fixtures for what is optional: other libraries, published models and sample files.
+
+A test that lacks one skips. With TENSORKEEP_TESTS=all a skip is a failure, and with
+TENSORKEEP_TESTS=core the tests that use an absent library are left out, and any skip fails.
+"""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+SCOPE = os.environ.get("TENSORKEEP_TESTS")
+LIBRARIES = {
+    "reference": "safetensors.numpy",
+    "reference_torch": "safetensors.torch",
+    "torch": "torch",
+    "transformers": "transformers",
+    "hub": "huggingface_hub",
+    "fsspec": "fsspec",
+    "s3fs": "s3fs",
+    "moto": "moto",
+    "distributed": "distributed",
+    "jax": "jax",
+    "flax": "flax.linen",
+    "keras": "keras",
+    "omegaconf": "omegaconf",
+    "tqdm": "tqdm",
+}
+NEEDS = {"reference_torch": "torch", "framework": "tensorflow"}
+
+for fixture_name, module_name in LIBRARIES.items():
+
+    def library(module_name=module_name):
+        return pytest.importorskip(module_name, exc_type=ImportError)
+
+    globals()[f"{fixture_name}_fixture"] = pytest.fixture(scope="session", name=fixture_name)(
+        library
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if SCOPE == "core":
+        absent = {
+            name
+            for name, module in (LIBRARIES | NEEDS).items()
+            if not importlib.util.find_spec(module.partition(".")[0])
+        }
+        config.hook.pytest_deselected(items=[i for i in items if absent & set(i.fixturenames)])
+        items[:] = [item for item in items if not absent & set(item.fixturenames)]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if SCOPE and report.skipped:
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(scope="session")
+def published(hub):
+    """A function from a model's name to its downloaded folder."""
+
+    def download(name):
+        try:
+            return Path(
+                hub.snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+            )
+        except Exception as error:
+            pytest.skip(f"{name} cannot be downloaded: {error}")
+
+    return download
+
+
+@pytest.fixture(scope="session")
+def burn_samples():
+    folder = Path(__file__).parents[2] / "shared" / "samples" / "burn"
+    if not folder.is_dir():
+        pytest.skip("the burn project's sample files are not beside this checkout")
+    return folder
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+@pytest.fixture(params=["view", "writable", "copy"])
+def mode(request):
+    return request.param

@@ -1,0 +1,108 @@
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import W, assert_same, entry, file_of, header_of
+
+import tensorkeep as tk
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+def with_record(name, record):
+    text = record if isinstance(record, str) else json.dumps(record)
+    return file_of({"__metadata__": {f"tensorkeep.{name}": text}, "w": entry()}, W.tobytes())
+
+
+def view(**changes):
+    return {"v": {"base": "w", "offset": 0, "shape": [3], "strides": [1], **changes}}
+
+
+# The files in tests/data are never written again: every later release must open them.
+def test_aliases_version_1_opens():
+    checkpoint = tk.open(DATA / "aliases-v1.safetensors")
+    assert_same(checkpoint, {"w": W, "tied": W, "view": W.T[::-1]})
+    assert checkpoint.aliases == {"tied": "w", "view": "w"}
+    assert checkpoint.metadata == {"note": "kept"}
+
+
+def test_checksums_version_1_opens():
+    data = (DATA / "checksums-v1.safetensors").read_bytes()
+    assert_same(tk.loads(data, verify=True), {"w": W})
+    with pytest.raises(tk.ChecksumError):
+        tk.loads(data[:-1] + b"\0", verify=True)
+
+
+def test_tree_version_1_opens():
+    tree = tk.load_tree(DATA / "tree-v1.safetensors")
+    assert_same(tree.pop("layers")[0]["w"], W)
+    assert type(tree["lr"]) is np.float32
+    assert tree == {"lr": 0.5, 7: (None, True, 1, 1.5, "é"), "seed": 2**100, "best": -np.inf}
+
+
+def test_records_are_written_as_the_docs_describe():
+    data = tk.dumps({"w": W, "t": W, "v": W[::-1, 1]}, dedup="views", checksums=True)
+    assert {key: json.loads(text) for key, text in header_of(data)["__metadata__"].items()} == {
+        "tensorkeep.aliases": {
+            "version": 1,
+            "aliases": {"t": "w", **view(offset=4, shape=[2], strides=[-3])},
+        },
+        "tensorkeep.checksums": {"version": 1, "sha256": {"w": hashlib.sha256(W).hexdigest()}},
+    }
+
+
+@pytest.mark.parametrize("name", ["aliases", "checksums", "tree", "future"])
+def test_a_record_from_a_later_release_is_refused_by_name(name):
+    with pytest.raises(tk.UnsupportedError, match=rf"tensorkeep\.{name}.*upgrade"):
+        tk.open(with_record(name, {"version": 2}))
+
+
+@pytest.mark.parametrize(
+    "aliases",
+    [
+        {"a": "w", "b": "a"},
+        {"w": "w"},
+        {"a": "absent"},
+        {"a": 1},
+        [],
+        view(offset=4),
+        view(strides=[-1]),
+        view(shape=[7], strides=[0]),
+        view(strides=[1, 1]),
+        view(offset=True),
+        view(shape=[-1]),
+        view(shape=[1], strides=[2**63]),
+    ],
+)
+def test_a_bad_alias_is_refused(aliases):
+    with pytest.raises(tk.FormatError, match=r"tensorkeep\.aliases"):
+        tk.open(with_record("aliases", {"version": 1, "aliases": aliases}))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "[]", "{}", '{"version":true}', '{"version":1}', '{"version":1,"sha256":{"w":"x"}}'],
+)
+def test_a_damaged_record_is_refused(text):
+    with pytest.raises(tk.FormatError, match=r"tensorkeep\.checksums"):
+        tk.open(with_record("checksums", text))
+
+
+@pytest.mark.parametrize(
+    "root",
+    [
+        {"tensor": "absent"},
+        [],
+        {"dict": [[[], 1]]},
+        {"dict": [["a", 1], ["a", 2]]},
+        {"int": "x"},
+        {"class": "os.system"},
+    ],
+)
+def test_a_bad_tree_is_refused(root):
+    data = with_record("tree", {"version": 1, "root": root})
+    with pytest.raises(tk.FormatError, match="tree"):
+        tk.load_tree(data)
+    assert not tk.verify(data).ok

@@ -1,0 +1,111 @@
+import json
+import os
+
+import numpy as np
+import pytest
+from support import W, assert_same, posix_only, run_python
+
+import tensorkeep as tk
+
+INDEX = "model.safetensors.index.json"
+ONE, TWO = (f"model-0000{i}-of-00002.safetensors" for i in (1, 2))
+EXPECTED = {"w": W, "b": np.ones(2, "f4")}
+
+
+def write_index(folder, weight_map, name=INDEX):
+    (folder / name).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tk.save({"w": W}, tmp_path / ONE)
+    tk.save({"b": np.ones(2, "f4"), "w": -W, "extra": W + 1}, tmp_path / TWO)
+    write_index(tmp_path, {"w": ONE, "b": TWO})
+    return tmp_path
+
+
+def test_the_index_decides_each_tensor(folder, mode):
+    assert_same(tk.load(folder, mode=mode), EXPECTED)
+    assert_same(tk.load(folder / INDEX, mode=mode), EXPECTED)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_index_saved_again_by_an_editor_opens(folder, encoding):
+    text = json.dumps({"weight_map": {"w": f"./{ONE}", "b": f".\\{TWO}"}}, indent="\t")
+    (folder / INDEX).write_bytes(f"\n{text}\n\n".replace("\n", "\r\n").encode(encoding))
+    assert_same(tk.load(folder), EXPECTED)
+
+
+def test_a_missing_shard_is_named(folder):
+    (folder / TWO).unlink()
+    with pytest.raises(tk.FormatError, match=f"{TWO}' is missing.*'b'"):
+        tk.open(folder)
+
+
+def test_a_missing_name_is_named(folder):
+    write_index(folder, {"w": ONE, "b": ONE})
+    with pytest.raises(tk.FormatError, match=f"'b' in '{ONE}', which does not hold it"):
+        tk.open(folder)
+
+
+@pytest.mark.parametrize(
+    "file", ["../x", "/etc/x", "a/../../x", "..\\x", "C:x", "s3://b/x", "", ".", "a\0", 3, ["x"]]
+)
+def test_a_path_outside_the_folder_is_refused(folder, file):
+    write_index(folder, {"w": file})
+    with pytest.raises(tk.FormatError, match="outside its folder"):
+        tk.open(folder)
+
+
+def test_an_index_that_names_itself_is_refused(folder):
+    write_index(folder, {"w": INDEX})
+    with pytest.raises(tk.FormatError, match="is JSON, not weights"):
+        tk.open(folder)
+
+
+def test_shards_are_never_globbed(folder):
+    (folder / INDEX).unlink()
+    (folder / TWO).unlink()
+    with pytest.raises(tk.FormatError, match="no index"):
+        tk.open(folder)
+
+
+def test_a_folder_prefers_the_single_file_then_any_one_index(folder):
+    (folder / INDEX).rename(folder / "diffusion_pytorch_model.safetensors.index.json")
+    assert_same(tk.load(folder), EXPECTED)
+    tk.save({"only": W}, folder / "model.safetensors")
+    assert list(tk.open(folder)) == ["only"]
+
+
+def test_an_ambiguous_or_empty_folder_says_so(tmp_path):
+    with pytest.raises(FileNotFoundError, match="No checkpoint"):
+        tk.open(tmp_path)
+    tk.save({}, tmp_path / "a.safetensors")
+    tk.save({}, tmp_path / "b.safetensors")
+    with pytest.raises(tk.FormatError, match=r"several.*'a\.safetensors', 'b\.safetensors'"):
+        tk.open(tmp_path)
+
+
+@posix_only
+def test_a_read_only_cache_of_symlinks_opens(folder, tmp_path_factory):
+    snapshot = tmp_path_factory.mktemp("snapshot")
+    for number, name in enumerate([ONE, TWO, INDEX]):
+        (folder / name).rename(folder / f"blob{number}")
+        (folder / f"blob{number}").chmod(0o444)
+        (snapshot / name).symlink_to(folder / f"blob{number}")
+    snapshot.chmod(0o555)
+    before = os.stat(snapshot).st_mtime_ns
+    assert_same(tk.load(snapshot, mode="writable"), EXPECTED)
+    assert os.stat(snapshot).st_mtime_ns == before
+    snapshot.chmod(0o755)
+
+
+@posix_only
+def test_hundreds_of_shards_open_with_few_descriptors(tmp_path, mode):
+    tk.save({f"t{i}": np.full(2, i) for i in range(300)}, tmp_path, max_shard_size=1)
+    code = """
+        import resource, sys, tensorkeep as tk
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+        print(sum(int(array[0]) for array in tk.load(sys.argv[1], mode=sys.argv[2]).values()))
+    """
+    assert int(run_python(code, tmp_path, mode)) == sum(range(300))

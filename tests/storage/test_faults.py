@@ -1,0 +1,213 @@
+"""A fault at each call that a save makes to the operating system, one call at a time."""
+
+import errno
+import itertools
+import os
+import shutil
+import signal
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from support import assert_same, linux_only, run_python
+
+import tensorkeep as tk
+from tensorkeep.storage import kernel
+
+pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*fork")]
+
+CALLS = (
+    "open close write read preadv lseek fsync link replace unlink stat lstat fstat chmod mkdir "
+    "listdir dup"
+)
+OLD, NEW = ({f"t{i}": np.full(6, value + i, "f4") for i in range(4)} for value in (10, 20))
+# max_shard_size before and after. 1000 gives a folder with one file, and "none" an empty start.
+CHANGES = [(None, None), ("none", None), (24, 24), (24, 48), (48, 1000), (1000, 48), ("none", 48)]
+
+
+@contextmanager
+def injected(at, fault, after=False, lacking=()):
+    """Run `fault()` at call number `at`. Yields the names of the calls made."""
+    made = []
+
+    def wrap(name, real):
+        def call(*args, **kwargs):
+            if name in lacking or (
+                name == "open" and "tmpfile" in lacking and args[1] & os.O_TMPFILE == os.O_TMPFILE
+            ):
+                raise OSError(errno.EOPNOTSUPP, "not supported")
+            made.append(name)
+            due = len(made) == at + 1
+            if due and not after and name != "close":
+                fault()
+            result = real(*args, **kwargs)
+            if due:
+                fault()
+            return result
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in CALLS.split():
+            patch.setattr(os, name, wrap(name, getattr(os, name)))
+        patch.setattr(kernel, "reserve", wrap("reserve", kernel.reserve))
+        yield made
+
+
+def prepare(folder, before, after):
+    shutil.rmtree(folder)
+    folder.mkdir()
+    dest = folder / "model.safetensors" if after is None else folder
+    if before != "none":
+        tk.save(OLD, dest, max_shard_size=before)
+    (folder / "config.json").write_text("{}")
+    return dest
+
+
+def state_of(dest, before):
+    """Which checkpoint opens. It must be whole."""
+    try:
+        arrays = tk.load(dest, verify=True)
+    except (FileNotFoundError, tk.FormatError):
+        assert before == "none"
+        return "old"
+    state = "old" if arrays["t0"][0] == 10 else "new"
+    assert_same(arrays, OLD if state == "old" else NEW)
+    return state
+
+
+def save(dest, size):
+    return tk.save(NEW, dest, max_shard_size=size, checksums=True, durable=True)
+
+
+def assert_next_save_clears_up(folder, dest, size):
+    assert set(os.listdir(folder)) >= {"config.json"}
+    files = tk.save(NEW, dest, max_shard_size=size and 72).files
+    assert set(os.listdir(folder)) == {"config.json", *map(os.path.basename, files)}
+
+
+@pytest.mark.parametrize(("before", "after"), CHANGES)
+@pytest.mark.parametrize("lacking", [(), ("tmpfile",)])
+@pytest.mark.parametrize("code", [errno.EIO, errno.ENOSPC, "interrupt"])
+def test_an_error_or_interrupt_at_any_call_leaves_a_whole_checkpoint(
+    tmp_path, before, after, code, lacking
+):
+    def fault():
+        if sys._getframe(2).f_code.co_name != "__del__":  # which cannot pass an exception on
+            raise KeyboardInterrupt if code == "interrupt" else OSError(code, os.strerror(code))
+
+    states = set()
+    for at in itertools.count():
+        dest = prepare(tmp_path, before, after)
+        listing = set(os.listdir(tmp_path))
+        failure = None
+        with injected(at, fault, code == "interrupt", lacking) as made:
+            try:
+                save(dest, after)
+            except (OSError, KeyboardInterrupt) as error:
+                failure = getattr(error, "errno", "interrupt")
+        state = state_of(dest, before)
+        states.add(state)
+        assert failure == code or (failure is None and state == "new")
+        if state == "old" and after is None:
+            assert set(os.listdir(tmp_path)) == listing
+        assert_next_save_clears_up(tmp_path, dest, after)
+        if len(made) <= at:
+            break
+    assert states == {"old", "new"} and at > 8
+
+
+def killed_at(at, dest, size, lacking=()):
+    pid = os.fork()
+    if not pid:
+        try:
+            with injected(at, lambda: os.kill(os.getpid(), signal.SIGKILL), lacking=lacking):
+                save(dest, size)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    assert status in (0, -signal.SIGKILL)
+    return status != 0
+
+
+@pytest.mark.parametrize(("before", "after"), CHANGES)
+def test_a_kill_at_any_call_leaves_a_whole_checkpoint(tmp_path, before, after):
+    littered = []
+    for at in itertools.count():
+        dest = prepare(tmp_path, before, after)
+        killed = killed_at(at, dest, after)
+        assert state_of(dest, before) == "new" or killed
+        if set(os.listdir(tmp_path)) - {"config.json", "model.safetensors"}:
+            littered.append(at)
+        assert_next_save_clears_up(tmp_path, dest, after)
+        if not killed:
+            break
+    if after is None:
+        # Linux cannot link over a file, so an overwrite has a name for the length of one call.
+        assert len(littered) == (before is None)
+
+
+def test_without_links_a_kill_gives_an_error_and_never_a_mix(tmp_path):
+    outcomes = set()
+    for at in itertools.count():
+        prepare(tmp_path, 24, 24)
+        killed = killed_at(at, tmp_path, 24, lacking=("link", "tmpfile"))
+        try:
+            outcomes.add(state_of(tmp_path, 24))
+        except AssertionError:
+            with pytest.raises(tk.FormatError, match="no index"):
+                tk.open(tmp_path)
+            outcomes.add("error")
+        assert_next_save_clears_up(tmp_path, tmp_path, 24)
+        if not killed:
+            break
+    assert outcomes == {"old", "error", "new"}
+
+
+@pytest.mark.parametrize("size", [None, 24, 1000])
+@pytest.mark.parametrize("lacking", [("link",), ("link", "tmpfile", "chmod")])
+def test_a_mount_without_links_still_overwrites(tmp_path, size, lacking):
+    dest = prepare(tmp_path, size, size)
+    listing = set(os.listdir(tmp_path))
+    with injected(-1, None, lacking=lacking):
+        save(dest, size)
+    assert state_of(dest, size) == "new" and set(os.listdir(tmp_path)) == listing
+
+
+@pytest.mark.parametrize("size", [None, 24, 1000])
+@pytest.mark.parametrize("lacking", [("replace",), ("replace", "link", "tmpfile")])
+def test_a_mount_without_rename_takes_a_new_file_and_refuses_an_overwrite(tmp_path, size, lacking):
+    dest = prepare(tmp_path, "none", size)
+    with injected(-1, None, lacking=lacking):
+        files = tk.save(OLD, dest, max_shard_size=size).files
+        with pytest.raises(OSError, match="pass a file object"):
+            save(dest, size)
+    assert state_of(dest, size) == "old"
+    assert set(os.listdir(tmp_path)) == {"config.json", *map(os.path.basename, files)}
+
+
+@pytest.mark.parametrize("size", [None, 24])
+def test_short_writes_and_a_mount_without_fallocate(tmp_path, size, monkeypatch):
+    dest, write = prepare(tmp_path, size, size), os.write
+    monkeypatch.setattr(os, "write", lambda fd, data: write(fd, data[:5]))
+    monkeypatch.setattr(
+        kernel._libc, "fallocate", lambda *_: kernel.ctypes.set_errno(errno.EOPNOTSUPP) * 0 - 1
+    )
+    save(dest, size)
+    assert state_of(dest, size) == "new"
+
+
+def test_a_real_size_limit_fails_with_its_errno(path):
+    tk.save(OLD, path)
+    code = """
+        import resource, sys, numpy as np, tensorkeep as tk
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+        try:
+            tk.save({"w": np.zeros(10_000)}, sys.argv[1])
+        except OSError as error:
+            print(error.errno)
+    """
+    assert int(run_python(code, path)) == errno.EFBIG
+    assert state_of(path, None) == "old" and os.listdir(path.parent) == [path.name]
