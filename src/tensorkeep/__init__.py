@@ -1,20 +1,50 @@
 """Read and write safetensors files, in pure Python."""
 
-from tensorkeep import adapters
+import importlib as _importlib
+import typing as _typing
+
 from tensorkeep.checkpoint import Checkpoint
 from tensorkeep.errors import ChecksumError, Error, FormatError, RestoreError, UnsupportedError
 from tensorkeep.read.opener import load, loads, open
 from tensorkeep.tensor.table import TensorInfo
 from tensorkeep.tensor.values import Lazy
-from tensorkeep.tools.diff import Diff, diff
-from tensorkeep.tools.merge import merge
-from tensorkeep.tools.metadata import set_metadata
-from tensorkeep.tools.verify import Verification, verify
-from tensorkeep.tree.files import load_tree, save_tree
-from tensorkeep.tree.flat import flatten, unflatten
-from tensorkeep.tree.restore import RestoreReport, restore
 from tensorkeep.write.save import SaveResult, dumps, save
-from tensorkeep.write.writer import Writer
+
+# Imported on first use, so that a program that only loads and saves starts sooner.
+_LATER = {
+    "tools.diff": ("Diff", "diff"),
+    "tools.merge": ("merge",),
+    "tools.metadata": ("set_metadata",),
+    "tools.verify": ("Verification", "verify"),
+    "tree.files": ("load_tree", "save_tree"),
+    "tree.flat": ("flatten", "unflatten"),
+    "tree.restore": ("RestoreReport", "restore"),
+    "write.writer": ("Writer",),
+}
+
+if _typing.TYPE_CHECKING:
+    from tensorkeep import adapters
+    from tensorkeep.tools.diff import Diff, diff
+    from tensorkeep.tools.merge import merge
+    from tensorkeep.tools.metadata import set_metadata
+    from tensorkeep.tools.verify import Verification, verify
+    from tensorkeep.tree.files import load_tree, save_tree
+    from tensorkeep.tree.flat import flatten, unflatten
+    from tensorkeep.tree.restore import RestoreReport, restore
+    from tensorkeep.write.writer import Writer
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "adapters":
+            return _importlib.import_module("tensorkeep.adapters")
+        for module, names in _LATER.items():
+            if name in names:
+                return getattr(_importlib.import_module(f"tensorkeep.{module}"), name)
+        raise AttributeError(f"module 'tensorkeep' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, *(name for name in globals() if name.startswith("__"))]
+
 
 __version__ = "0.1.0"
 

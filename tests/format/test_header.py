@@ -152,11 +152,11 @@ def random_header(rng):
 
 def test_the_fast_parser_and_check_agree_with_the_plain_ones():
     rng, recognised = random.Random(0), 0
-    for _ in range(4000):
+    for _ in range(8000):
         text, size = random_header(rng)
         assert compact.parse_compact(text) is not None
         text = mutated(rng, text)
-        fast = compact.parse_compact(text)
+        fast = compact.parse_compact(text, piece=rng.choice([1, 60, 1000]))
         if fast is None:
             continue
         recognised += 1

@@ -85,9 +85,9 @@ def test_the_fast_tie_search_agrees_with_the_plain_one():
     rng, taken = np.random.default_rng(1), 0
     for _ in range(500):
         batch = intake.take_in(random_family(rng, ["F32"]))
-        fast = aliasing.ties_among_owners(batch)
-        taken += fast is not None
-        assert fast is None or fast == aliasing.ties_by_key(batch)
+        if aliasing.surely_untied(batch.items):
+            taken += 1
+            assert not aliasing.ties_by_key(batch)
     assert 30 < taken < 470
 
 

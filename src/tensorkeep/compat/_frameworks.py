@@ -24,7 +24,7 @@ class Framework(NamedTuple):
     to_numpy: Callable[[Any, Any], Array] = lambda module, value: np.asarray(value)
 
     def imported(self) -> Any:
-        return importlib.import_module(self.module)
+        return np if self.module == "numpy" else importlib.import_module(self.module)
 
 
 def _torch_dtype(torch: Any, spec: Spec) -> tuple[Any, tuple[int, ...]]:

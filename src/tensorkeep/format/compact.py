@@ -1,32 +1,35 @@
-"""The fast parser, for headers as the reference writes them: no spaces, fields in order.
+"""The fast parser, for headers exactly as the reference writes them.
 
-It never refuses a header. Whatever it does not fully recognise goes to `header.parse_json`.
+That means no spaces, fields in order, and each range starting where the last ends. Offsets are
+not parsed: they are worked out from the shapes, and the text must spell just those. This never
+refuses a header. Whatever it does not fully recognise goes to `header.parse_json`.
 """
 
 from __future__ import annotations
 
 import re
+from itertools import accumulate
 from json import JSONDecoder
+from operator import attrgetter
 from typing import NamedTuple
 
 from tensorkeep.format.dtypes import BY_CODE, Spec, shape_problem
 
 METADATA = "__metadata__"
+NBYTES = attrgetter("nbytes")
 
-_NUMBER = "(?:0|[1-9][0-9]{0,17})"
-_KIND = f'[A-Z0-9_]{{2,11}}","shape":\\[(?:{_NUMBER}(?:,{_NUMBER}){{0,63}})?'
 # The second branch swallows all that is left, so a stray byte ends the scan at once.
-_ENTRY = re.compile(
-    f'[{{,]"([^"]*)":{{"dtype":"({_KIND})],"data_offsets":\\[({_NUMBER}),({_NUMBER})]}}|.+',
-    re.DOTALL,
-)
+_ENTRY = re.compile(r'"([^"]*)":{"dtype":"([^]]*)],"data_offsets":\[([^]]*)]},|.+', re.DOTALL)
+_KIND = re.compile(r'(\w+)","shape":\[((?:(?:0|[1-9][0-9]{0,17})(?:,(?=.)|\Z)){0,32})')
 _STRING = JSONDecoder().raw_decode
 _PLAIN = bytes(set(range(32, 256)) - set(b"\\"))
 _MOST_METADATA_KEYS = 10_000
+# Parsing a piece at a time keeps its temporary strings in cache, and reuses their memory.
+_PIECE = 1 << 16
 
 
 class Columns(NamedTuple):
-    """A header's entries as written: each one well formed, and their ranges not yet checked."""
+    """A header's entries as written. Each is well formed."""
 
     metadata: dict[str, str] | None
     names: list[str]
@@ -35,22 +38,34 @@ class Columns(NamedTuple):
     ends: list[int]
 
 
-def parse_compact(data: bytes) -> Columns | None:
-    data = data.rstrip(b" ")
-    if not data.startswith(b'{"') or not data.endswith(b"]}}"):
+class _Specs(dict[str, Spec]):
+    def __missing__(self, kind: str) -> Spec:
+        found = _KIND.fullmatch(kind)
+        if not found:
+            raise ValueError
+        code, lengths = found.groups()
+        spec = Spec(BY_CODE[code], tuple(map(int, lengths.split(","))) if lengths else ())
+        unusual = not 0 < spec.size < 1 << 28 or spec.type.bits < 8
+        if unusual and (shape_problem(spec.shape, spec.type) or not spec.fills_bytes()):
+            raise ValueError
+        self[kind] = spec
+        return spec
+
+
+def parse_compact(data: bytes, piece: int = _PIECE) -> Columns | None:
+    """The columns, with ranges that are right and cover the data from 0 with no gap."""
+    if not data.startswith(b'{"'):
         return None
     try:
         text = data.decode()
-        metadata, position = _metadata(text)
-        return _entries(text[position:-1], metadata)
-    except (ValueError, LookupError):
+        metadata, position = _metadata(text) if text.startswith('{"__metadata__":{') else (None, 1)
+        return _entries(text, position, metadata, piece)
+    except (ValueError, LookupError, TypeError):
         return None
 
 
-def _metadata(text: str) -> tuple[dict[str, str] | None, int]:
-    """The leading metadata, and the position of the mark before the first entry."""
-    if not text.startswith('{"__metadata__":{'):
-        return None, 0
+def _metadata(text: str) -> tuple[dict[str, str], int]:
+    """The leading metadata, and the position of the first entry."""
     metadata: dict[str, str] = {}
     position = 16
     while text.startswith(',"' if metadata else '{"', position):
@@ -65,26 +80,37 @@ def _metadata(text: str) -> tuple[dict[str, str] | None, int]:
         key.encode(), metadata[key].encode()  # these fail on a lone surrogate
     if not text.startswith("},", position):
         raise ValueError
-    return metadata, position + 1
+    return metadata, position + 2
 
 
-def _entries(text: str, metadata: dict[str, str] | None) -> Columns | None:
-    parts = _ENTRY.split(text)
-    names, kinds = parts[1::5], parts[2::5]
-    # The pattern lets "{" stand before any entry, and escapes and control characters in a name.
-    if names[-1] is None or ']}{"' in text or "".join(names).encode().translate(None, _PLAIN):
+def _entries(
+    text: str, position: int, metadata: dict[str, str] | None, piece: int
+) -> Columns | None:
+    last = text.rindex("]}}") + 2
+    if text[last + 1 :].strip(" "):
         return None
-    unique = set(names)
-    if len(unique) < len(names) or METADATA in unique:
-        return None
-    specs = {}
-    for kind in set(kinds):
-        code, _, dimensions = kind.partition('","shape":[')
-        shape = tuple(map(int, dimensions.split(","))) if dimensions else ()
-        spec = specs[kind] = Spec(BY_CODE[code], shape)
-        if shape_problem(shape, spec.type) or not spec.fills_bytes():
+    names: list[str] = []
+    specs: list[Spec] = []
+    edges = [0]
+    spec_of = _Specs().__getitem__
+    while position < last:
+        stop = text.find(']},"', position + piece, last)
+        stop = last if stop < 0 else stop + 2
+        parts = _ENTRY.split(text[position:stop] + ",")
+        own = list(map(spec_of, parts[2::4]))  # fails on the None that the second branch gives
+        steps = list(accumulate(map(NBYTES, own), initial=edges.pop()))
+        offsets = steps[1:] * 2
+        offsets[::2], offsets[1::2] = steps[:-1], steps[1:]
+        if "]".join(parts[3::4]) + "]" != "%d,%d]" * len(own) % tuple(offsets):
             return None
-    begins, ends = parts[3::5], parts[4::5]
-    stops = list(map(int, ends))
-    starts = [int(begins[0]), *stops[:-1]] if begins[1:] == ends[:-1] else list(map(int, begins))
-    return Columns(metadata, names, list(map(specs.__getitem__, kinds)), starts, stops)
+        names += parts[1::4]
+        specs += own
+        edges += steps
+        position = stop + 1
+    unique = set(names)
+    if not names or len(unique) < len(names) or METADATA in unique or edges[-1] >> 63:
+        return None
+    # The pattern lets escapes and control characters into a name.
+    if "".join(names).encode().translate(None, _PLAIN):
+        return None
+    return Columns(metadata, names, specs, edges[:-1], edges[1:])

@@ -1,8 +1,8 @@
 """The safetensors header.
 
 A file is a little-endian u64 N, N bytes of JSON, then the tensors' data. A header is held as
-columns, because an object per tensor would cost more than the whole load. `parse_compact` and
-`parse_json` both give the same `Columns`; `decode` then checks them, in one place.
+columns, because an object per tensor would cost more than the whole load. `parse_json` and
+`arrange` are the plain path, and give every error; `parse_compact` is their fast twin.
 """
 
 from __future__ import annotations
@@ -11,15 +11,13 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from json.encoder import encode_basestring
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from tensorkeep.errors import FormatError, quoted
 from tensorkeep.format import jsontext, limits
-from tensorkeep.format.compact import METADATA, Columns, parse_compact
+from tensorkeep.format.compact import METADATA, NBYTES, Columns, parse_compact
 from tensorkeep.format.dtypes import BY_CODE, Spec, shape_problem
 
-NBYTES = attrgetter("nbytes")
 _BROKEN = "The file is damaged or was written wrongly: get a sound copy."
 _REPAIR = "Pass strict=False to read it anyway."
 
@@ -61,18 +59,16 @@ def length(prefix: bytes, file_size: int, label: str) -> int:
 def decode(data: bytes, file_size: int, label: str, strict: bool = True) -> Header:
     """Parse and check `data`, the N bytes that follow the length."""
     start = 8 + len(data)
+    columns = parse_compact(data)
+    if columns and start + columns.ends[-1] == file_size:
+        return Header(columns.metadata, columns.names, columns.specs, columns.begins, start, {})
     if data.rstrip().endswith(b"\0"):
         data = data.rstrip(b"\0 \t\r\n")
         if strict and data.endswith(b"}"):
             raise FormatError(
                 f"{label} pads its header with NUL bytes instead of spaces. {_REPAIR}"
             )
-    columns = parse_compact(data) or parse_json(data, label)
-    # Ranges that follow each other and end with the file are in order, and all is checked.
-    edges = list(accumulate(map(NBYTES, columns.specs), initial=0))
-    if edges[1:] == columns.ends and start + edges.pop() == file_size and edges == columns.begins:
-        return Header(columns.metadata, columns.names, columns.specs, edges, start, {})
-    return arrange(columns, start, file_size, label, strict)
+    return arrange(columns or parse_json(data, label), start, file_size, label, strict)
 
 
 def parse_json(data: bytes, label: str) -> Columns:

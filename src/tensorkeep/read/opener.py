@@ -48,6 +48,18 @@ def open(
     verify: check each tensor against its recorded checksum when it is first read.
     storage_options: passed to fsspec for a URL.
     """
+    return Checkpoint(open_contents(source, mode, format, root, strict, verify, storage_options))
+
+
+def open_contents(
+    source: Any,
+    mode: str = "view",
+    format: str | None = None,
+    root: Any = None,
+    strict: bool = True,
+    verify: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Contents:
     if mode not in MODES:
         raise ValueError(f"mode must be 'view', 'writable' or 'copy', not {quoted(mode)}.")
     if format is not None and format not in _FORMATS:
@@ -65,12 +77,12 @@ def open(
             contents = arrays.wrapped(contents, Copied)
     else:
         contents = _read_file(_as_source(source, mode), options)
-    return Checkpoint(arrays.wrapped(contents, Verified) if verify else contents)
+    return arrays.wrapped(contents, Verified) if verify else contents
 
 
 def load(source: Any, **open_options: Any) -> dict[str, Array]:
     """Every tensor of `open(source, **open_options)`, as a dict. Tied names share memory."""
-    return contents_of(open(source, **open_options)).table.arrays()
+    return open_contents(source, **open_options).table.arrays()
 
 
 def loads(data: Any, **open_options: Any) -> dict[str, Array]:

@@ -6,6 +6,7 @@ import errno
 import io
 import os
 import stat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,18 @@ from tensorkeep.storage.threads import ProcessLock
 BINARY = getattr(os, "O_BINARY", 0)
 # Without O_NONBLOCK, opening a named pipe would wait for a writer.
 _READ = os.O_RDONLY | BINARY | getattr(os, "O_NONBLOCK", 0)
+_NBYTES = attrgetter("nbytes")
+_HEAD_BYTES = 4096
+_SEEKING = ProcessLock()  # for systems with no positioned read
 
 
 def absolute(path: str) -> str:
     # Not abspath, which misreads ".." after a symlink.
-    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+    return (
+        path
+        if path[:1] == "/" == os.sep or os.path.isabs(path)
+        else os.path.join(os.getcwd(), path)
+    )
 
 
 def open_file(path: str, mode: str, hold: bool = True) -> LocalFile:
@@ -37,15 +45,25 @@ def open_file(path: str, mode: str, hold: bool = True) -> LocalFile:
             raise OSError(
                 errno.ESPIPE, "A pipe or device cannot seek; save it to a file first", path
             )
+        source: LocalFile | None = None
         if mode != "copy" and status.st_size:
             root = kernel.map_file(fd, status.st_size, False)
-            edited = kernel.map_file(fd, status.st_size, True) if mode == "writable" else root
-            if root is not None and edited is not None:
-                clean = MappedFile(path, status, "view", root)
-                return clean if mode == "view" else WritableFile(path, status, edited, clean)
-        return PlainFile(path, status, mode, os.dup(fd) if hold else None)
+            if root is not None:
+                source = MappedFile(path, status, "view", root)
+                if mode == "writable":
+                    edited = kernel.map_file(fd, status.st_size, True)
+                    source = None if edited is None else WritableFile(path, status, edited, source)
+        # Cheaper than a page fault, and it often holds the whole header.
+        head = os.read(fd, _HEAD_BYTES)
+        if source is None:
+            source = PlainFile(path, status, mode, None)
+            if hold:
+                source.fd, fd = fd, -1
+        source.head = head
+        return source
     finally:
-        os.close(fd)
+        if fd >= 0:
+            os.close(fd)
 
 
 def _reopen(path: str, mode: str, stamp: tuple[int, int], hold: bool) -> LocalFile:
@@ -60,7 +78,8 @@ def _stamp(status: os.stat_result) -> tuple[int, int]:
 
 
 class LocalFile(Source):
-    hold = True
+    fd: int | None = None
+    head = b""
 
     def __init__(self, path: str, status: os.stat_result, mode: str) -> None:
         self.label = printable(path)
@@ -68,6 +87,11 @@ class LocalFile(Source):
         self.status = status
         self.size = status.st_size
         self.mode = mode
+
+    def read(self, offset: int, size: int) -> bytes:
+        if offset + size <= len(self.head):
+            return self.head[offset : offset + size]
+        return super().read(offset, size)
 
     def is_same(self, status: os.stat_result) -> bool:
         return os.path.samestat(status, self.status) and _stamp(status) == _stamp(self.status)
@@ -79,7 +103,7 @@ class LocalFile(Source):
             return False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.path, self.mode, _stamp(self.status), self.hold)
+        return _reopen, (self.path, self.mode, _stamp(self.status), self.fd is not None)
 
 
 class MappedFile(LocalFile):
@@ -94,10 +118,10 @@ class MappedFile(LocalFile):
         self.release(offset, out.size)
 
     def read(self, offset: int, size: int) -> bytes:
+        if offset + size <= len(self.head):
+            return self.head[offset : offset + size]
         data = self.root[offset : offset + size].tobytes()
-        # Even a short read maps up to a huge page, and a checkpoint may have hundreds of shards.
-        if self.size > kernel.HUGE_PAGE:
-            self.release(offset, size)
+        self.release(offset, size)
         return data
 
     def view(self, offset: int, size: int) -> Array:
@@ -146,19 +170,17 @@ class PlainFile(LocalFile):
     parallel = True
 
     def __init__(self, path: str, status: os.stat_result, mode: str, fd: int | None) -> None:
-        self._fd = fd
+        self.fd = fd
         self._close = os.close  # the module's globals may go first at exit
         super().__init__(path, status, mode)
-        self.hold = fd is not None
-        self._lock = ProcessLock()
 
     def __del__(self) -> None:
-        if self._fd is not None:
-            self._close(self._fd)
+        if self.fd is not None:
+            self._close(self.fd)
 
     def read_into(self, offset: int, out: Array) -> None:
-        if self._fd is not None:
-            self._read(self._fd, offset, out)
+        if self.fd is not None:
+            self._read(self.fd, offset, out)
             return
         fd = os.open(self.path, _READ)
         try:
@@ -168,6 +190,13 @@ class PlainFile(LocalFile):
         finally:
             os.close(fd)
 
+    def scatter(self, offset: int, arrays: list[Array]) -> None:
+        if self.fd is not None and hasattr(os, "preadv"):
+            buffers: list[Any] = arrays
+            if os.preadv(self.fd, buffers, offset) == sum(map(_NBYTES, arrays)):
+                return
+        super().scatter(offset, arrays)  # which goes on after a short read, or says why not
+
     def _read(self, fd: int, offset: int, out: Array) -> None:
         done = 0
         while done < out.size:
@@ -175,7 +204,7 @@ class PlainFile(LocalFile):
             if hasattr(os, "preadv"):
                 count = os.preadv(fd, [rest], offset + done)
             else:
-                with self._lock(), io.FileIO(fd, closefd=False) as file:
+                with _SEEKING(), io.FileIO(fd, closefd=False) as file:
                     file.seek(offset + done)
                     count = file.readinto(rest) or 0
             if not count:

@@ -28,6 +28,17 @@ class Source:
         """Fill `out`, a flat uint8 array."""
         raise NotImplementedError
 
+    def scatter(self, offset: int, arrays: list[Array]) -> None:
+        """Fill C-order arrays of any dtype, one after another, by one read."""
+        outs = [array.reshape(-1).view(np.uint8) for array in arrays]
+        if len(outs) == 1:
+            self.read_into(offset, outs[0])
+            return
+        data = np.empty(sum(map(len, outs)), np.uint8)
+        self.read_into(offset, data)
+        for out in outs:
+            out[:], data = data[: out.size], data[out.size :]
+
     def read(self, offset: int, size: int) -> bytes:
         out = np.empty(size, np.uint8)
         self.read_into(offset, out)

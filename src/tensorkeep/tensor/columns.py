@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, repeat
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
-from tensorkeep.format.dtypes import BY_CODE, Array, Spec
+from tensorkeep.format.dtypes import BY_CODE, PACKED, Array, Spec
 from tensorkeep.format.header import Header
 from tensorkeep.format.records import Alias
-from tensorkeep.storage.source import Source
+from tensorkeep.storage.source import CHUNK_BYTES, Source
 from tensorkeep.tensor.checksum import Checksum
 from tensorkeep.tensor.stored import Stored
 from tensorkeep.tensor.table import Entry, Table, fill_all, read_all
 
-_WINDOW = 128 << 10
+_TYPE, _DTYPE, _SHAPE = attrgetter("type"), attrgetter("dtype"), attrgetter("shape")
+_MOST_BUFFERS = 1024  # that one preadv takes
 
 
 class ColumnTable(Table):
@@ -59,7 +62,7 @@ class ColumnTable(Table):
     def arrays(self) -> dict[str, Array]:
         names = self.header.names
         header, source = self.header, self.source
-        if any(spec.type.bits < 8 for spec in set(header.specs)):
+        if not PACKED.isdisjoint(map(_TYPE, header.specs)):
             stored = read_all([self.stored(name) for name in names])
         elif (data := source.view(header.data_start, source.size - header.data_start)) is not None:
             stored = views(data, header.specs, header.begins)
@@ -87,30 +90,23 @@ class ColumnTable(Table):
 
 
 def views(data: Array, specs: list[Spec], begins: list[int]) -> list[Array]:
-    make = np.ndarray
-    return [
-        make(spec.shape, spec.dtype, data, begin) for spec, begin in zip(specs, begins, strict=True)
-    ]
+    make: Any = np.ndarray
+    return list(map(make, map(_SHAPE, specs), map(_DTYPE, specs), repeat(data), begins))
 
 
 def copies(source: Source, start: int, specs: list[Spec], begins: list[int]) -> list[Array]:
-    """`begins` must rise. Small tensors come out of one read of their neighbourhood."""
-    arrays = []
-    large = []
-    make = np.ndarray
-    window, low, high = None, 0, -1
-    end = begins[-1] + specs[-1].nbytes if specs else 0
-    for spec, begin in zip(specs, begins, strict=True):
-        if spec.nbytes >= _WINDOW // 4:
-            array = np.empty(spec.shape, spec.dtype)
-            large.append((source, start + begin, array))
-        else:
-            if begin + spec.nbytes > high:
-                low, high = begin, min(end, begin + _WINDOW)
-                window = source.fetch(start + low, high - low)
-            array = make(spec.shape, spec.dtype, window, begin - low).copy()
-        arrays.append(array)
-    fill_all(large)
+    """Each run of neighbouring tensors is filled by one scattering read."""
+    arrays: list[Array] = list(map(np.empty, map(_SHAPE, specs), map(_DTYPE, specs)))
+    reads: list[tuple[Source, int, list[Array]]] = []
+    run: list[Array] = []
+    end = limit = -1
+    for array, spec, begin in zip(arrays, specs, begins, strict=True):
+        if begin != end or begin + spec.nbytes > limit or len(run) == _MOST_BUFFERS:
+            run, limit = [], begin + CHUNK_BYTES
+            reads.append((source, start + begin, run))
+        run.append(array)
+        end = begin + spec.nbytes
+    fill_all(reads)
     if source.mode == "view":
         for array in arrays:
             array.setflags(write=False)

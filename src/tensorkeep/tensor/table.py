@@ -15,6 +15,9 @@ from tensorkeep.storage.source import CHUNK_BYTES, Source
 from tensorkeep.tensor.base import Tensor, strided
 from tensorkeep.tensor.stored import Stored
 
+# At least this many threads read, to keep a disk's queue full when the cache is cold.
+_READERS = 4
+
 
 @dataclass(frozen=True)
 class TensorInfo:
@@ -112,27 +115,34 @@ def read_all(tensors: list[Tensor]) -> list[Array]:
     for tensor in tensors:
         if isinstance(tensor, Stored) and (plain := _large_plain_read(tensor)):
             arrays.append(np.empty(tensor.shape, tensor.dtype))
-            large.append((tensor.source, plain[0], arrays[-1]))
+            large.append((tensor.source, plain[0], arrays[-1:]))
         else:
             arrays.append(tensor.array())
     fill_all(large)
-    for source, _, array in large:
+    for source, _, [array] in large:
         array.setflags(write=source.mode != "view")
     return arrays
 
 
-def fill_all(reads: list[tuple[Source, int, Array]]) -> None:
-    """Fill each C-order array from its source and offset."""
+def fill_all(reads: list[tuple[Source, int, list[Array]]]) -> None:
+    """Fill each run of C-order arrays from its source and offset."""
     jobs = []
-    for source, start, array in reads:
-        data = array.reshape(-1).view(np.uint8)
-        jobs += [
-            (source, start + i, data[i : i + CHUNK_BYTES]) for i in range(0, data.size, CHUNK_BYTES)
-        ]
-    if jobs:
-        # More threads than cores, to keep a disk's queue full when the cache is cold.
-        count = min(8, 1 + sum(job[2].size for job in jobs if job[0].parallel) // CHUNK_BYTES)
-        threads.for_each(lambda job: job[0].read_into(job[1], job[2]), jobs, count)
+    for source, start, run in reads:
+        if run[0].nbytes > CHUNK_BYTES:  # such an array is alone in its run
+            data = run[0].reshape(-1).view(np.uint8)
+            jobs += [
+                (source, start + i, [data[i : i + CHUNK_BYTES]])
+                for i in range(0, data.size, CHUNK_BYTES)
+            ]
+        else:
+            jobs.append((source, start, run))
+    if len(jobs) > 1 and all(source.parallel for source, _, _ in jobs):
+        threads.for_each(
+            lambda job: job[0].scatter(job[1], job[2]), jobs, max(_READERS, threads.cores())
+        )
+    else:
+        for source, start, run in jobs:
+            source.scatter(start, run)
 
 
 def _large_plain_read(tensor: Stored) -> tuple[int, int] | None:

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep.checkpoint import contents_of
 from tensorkeep.format.dtypes import Array
-from tensorkeep.read.opener import open
+from tensorkeep.read.opener import open_contents
 from tensorkeep.tensor.base import Tensor, readable
 from tensorkeep.tensor.blocks import regroup
 from tensorkeep.write.emit import Progress, advancing
@@ -43,7 +42,7 @@ def diff(
     """Compare two sources. Values agree if |a - b| <= atol + rtol * |b|, or both are NaN."""
     if not (0 <= rtol < np.inf and atol >= 0):
         raise ValueError(f"rtol and atol must be numbers of at least 0, not {rtol} and {atol}.")
-    left, right = (contents_of(open(source)).table for source in (a, b))
+    left, right = (open_contents(source).table for source in (a, b))
     known: dict[Any, Change | None] = {}
     changed = {}
     common = [name for name in left if name in right]

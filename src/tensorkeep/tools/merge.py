@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorkeep.checkpoint import Checkpoint, contents_of
+from tensorkeep.checkpoint import Checkpoint
 from tensorkeep.errors import listed, quoted
-from tensorkeep.read.opener import open
+from tensorkeep.read.opener import open_contents
 from tensorkeep.tensor.contents import Contents
 from tensorkeep.tensor.table import Entry, Table
 
@@ -21,7 +21,7 @@ def merge(*checkpoints: Any, on_conflict: str = "error") -> Checkpoint:
         raise ValueError(
             f"on_conflict must be 'error', 'first' or 'last', not {quoted(on_conflict)}."
         )
-    return Checkpoint(_merged([contents_of(open(source)) for source in checkpoints], on_conflict))
+    return Checkpoint(_merged([open_contents(source) for source in checkpoints], on_conflict))
 
 
 def _merged(parts: list[Contents], on_conflict: str) -> Contents:

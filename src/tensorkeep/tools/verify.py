@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkeep.checkpoint import contents_of
 from tensorkeep.errors import Error, quoted
 from tensorkeep.format import skeleton
-from tensorkeep.read.opener import open
+from tensorkeep.read.opener import open_contents
 from tensorkeep.tensor.base import Unreadable
 from tensorkeep.tensor.contents import Contents
 from tensorkeep.tensor.stored import Stored
@@ -31,7 +30,7 @@ class Verification:
 def verify(source: Any, *, progress: Progress | None = None, **open_options: Any) -> Verification:
     """Check a source's structure and all its checksums. A bad file is reported, not raised."""
     try:
-        contents = contents_of(open(source, **{**open_options, "verify": True}))
+        contents = open_contents(source, **{**open_options, "verify": True})
         problems = dict.fromkeys(_tree_problems(contents))
     except Error as error:
         return Verification([str(error)], 0)

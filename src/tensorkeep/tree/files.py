@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep.checkpoint import Checkpoint, contents_of
+from tensorkeep.checkpoint import Checkpoint
 from tensorkeep.errors import FormatError, quoted
 from tensorkeep.format import skeleton
 from tensorkeep.format.dtypes import Array
 from tensorkeep.read import arrays
-from tensorkeep.read.opener import open
+from tensorkeep.read.opener import open_contents
 from tensorkeep.tensor.contents import Contents, Nesting
 from tensorkeep.tree.flat import add_new, unflatten
 from tensorkeep.tree.nodes import children, is_tensor, map_tree, plain_key, plain_like
@@ -50,7 +50,7 @@ def _plain_value(value: Any, name: str) -> Any:
 
 def load_tree(source: Any, **open_options: Any) -> Any:
     """What `save_tree` saved, or a PyTorch file's whole object. Other sources are unflattened."""
-    contents = contents_of(open(source, **open_options))
+    contents = open_contents(source, **open_options)
     if contents.nesting is None:
         return unflatten(contents.table.arrays())
     shape = contents.nesting.skeleton()

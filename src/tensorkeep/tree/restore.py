@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep.checkpoint import contents_of
 from tensorkeep.errors import RestoreError, quoted, suggestion
 from tensorkeep.format import dtypes, skeleton
 from tensorkeep.format.dtypes import Array, Spec
-from tensorkeep.read.opener import open
+from tensorkeep.read.opener import open_contents
 from tensorkeep.tensor import frameworks
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.contents import Contents
@@ -54,7 +53,7 @@ def restore(template: Any, source: Any, *, strict: bool = True) -> tuple[Any, Re
     With `strict`, any missing, unused or mismatched name raises `RestoreError`, before any tensor
     is read. Without it, such leaves keep the template's values.
     """
-    matcher = _Matcher(contents_of(open(source, mode="copy")))
+    matcher = _Matcher(open_contents(source, mode="copy"))
     map_tree(template, matcher.match, lambda node, pairs: None, matcher.is_whole)
     report = matcher.finish()
     if strict and (report.missing or report.unused or report.mismatched):

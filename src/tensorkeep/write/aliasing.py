@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Hashable
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorkeep.format.dtypes import Shape
 from tensorkeep.format.records import Alias, View
 from tensorkeep.format.strides import is_contiguous, significant, span
-from tensorkeep.write.intake import Batch, lazy
+from tensorkeep.write.intake import Batch, Item, lazy
 
 DEDUPS = ("tied", "views", "none")
 
@@ -19,9 +20,7 @@ DEDUPS = ("tied", "views", "none")
 def find_aliases(batch: Batch, dedup: str) -> dict[str, Alias]:
     if dedup == "none":
         return {}
-    ties = ties_among_owners(batch)
-    if ties is None:
-        ties = ties_by_key(batch)
+    ties = {} if surely_untied(batch.items) else ties_by_key(batch)
     views = _views(batch, ties) if dedup == "views" else {}
     # Readers refuse chains, so a name tied to a view gets that view's record.
     return views | {name: views.get(target) or Alias(target) for name, target in ties.items()}
@@ -38,14 +37,14 @@ def ties_by_key(batch: Batch) -> dict[str, str]:
     return ties
 
 
-def ties_among_owners(batch: Batch) -> dict[str, str] | None:
-    """The fast path: distinct arrays that each own their memory share none, wherever it lies."""
-    items = batch.items
-    if all(type(item) is np.ndarray and item.flags.owndata for item in items) and len(
-        set(map(id, items))
-    ) == len(items):
-        return {}
-    return None
+def surely_untied(items: list[Item]) -> bool:
+    """The fast path: plain arrays that all start at different addresses have no ties."""
+    arrays: list[Any] = items
+    if set(map(type, arrays)) != {np.ndarray}:
+        return False
+    # Distinct arrays that own their memory share none, and an id costs far less than an address.
+    identity = id if all(map(attrgetter("flags.owndata"), arrays)) else attrgetter("ctypes.data")
+    return len(set(map(identity, arrays))) == len(arrays)
 
 
 class _Region(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any
 from tensorkeep.checkpoint import Checkpoint, contents_of
 from tensorkeep.errors import quoted
 from tensorkeep.format import header, limits, records
+from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.dtypes import Spec
 from tensorkeep.format.records import Alias
 from tensorkeep.write.aliasing import DEDUPS, find_aliases
@@ -32,7 +33,7 @@ class FilePlan:
         self.checksums = checksums and bool(order)
         # Digests have a fixed length, so this holds their place until they are known.
         self.header = self.header_with(["0" * 64] * len(order))
-        self.data_size = sum(map(header.NBYTES, batch.specs))
+        self.data_size = sum(map(NBYTES, batch.specs))
         self.size = len(self.header) + self.data_size
 
     def header_with(self, digests: list[str]) -> bytes:
