@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import MappingProxyType
 from typing import Any
 
 from tensorkeep.errors import quoted
@@ -91,13 +90,13 @@ class Checkpoint(Mapping[str, Array]):
     @property
     def metadata(self) -> Mapping[str, str]:
         """The user's metadata, without the library's records."""
-        return dict(contents_of(self).metadata)
+        return _ReadOnly(contents_of(self).metadata)
 
     @property
     def aliases(self) -> Mapping[str, str]:
         """Name -> the stored tensor whose bytes it shares."""
         if self._aliases is None:
-            self._aliases = MappingProxyType(self._table.aliases())
+            self._aliases = _ReadOnly(self._table.aliases())
         return self._aliases
 
     @property
@@ -204,6 +203,18 @@ def _names(names: Iterable[str]) -> list[str]:
     if isinstance(names, str):
         raise TypeError(f"Pass a list of names, not the one string {quoted(names)}.")
     return list(names)
+
+
+class _ReadOnly(dict[str, str]):
+    """A real dict, since json and the reference take no other mapping. A change would be lost."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("A Checkpoint does not change. Pass metadata= to save, or use tie().")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class _Infos(Mapping[str, TensorInfo]):

@@ -134,6 +134,12 @@ def test_diff_exits_with_one_on_a_difference(cli):
     assert "only in a: n" in cli("diff a b", 1)
 
 
+def test_root_applies_to_the_pytorch_file_among_the_sources(cli):
+    cli("convert t.pt out --root model")
+    assert "equal (1 compared)" in cli("diff t.pt out --root model")
+    assert "--root is for nested" in cli("diff out out --root model", 2)
+
+
 def test_convert_applies_every_change(cli):
     cli(
         r"convert a out --select enc --select n$ --exclude head --rename enc\.(\d) l.\1 "

@@ -2,7 +2,7 @@ import forge
 import numpy as np
 import oversized
 import pytest
-from support import W, assert_same, linux_only
+from support import W, assert_same, entry, file_of, linux_only
 
 import tensorkeep as tk
 from tensorkeep.format import limits
@@ -24,6 +24,16 @@ def test_a_million_tensors_open():
     # The leading space sends it down the plain path, which has the tighter limits.
     checkpoint = tk.open(oversized.framed(f" {{{entries}}}".encode(), bytes(10**6 - 1) + b"\7"))
     assert len(checkpoint) == 10**6 and checkpoint["model.layers.999999.w"].item() == 7
+
+
+def test_one_range_under_many_shapes_counts_as_expansion():
+    size = 1 << 20
+    shapes = [
+        [1] * (i // 21 % 10) + [1 << i % 21, size >> i % 21] + [1] * (i // 210) for i in range(1500)
+    ]
+    entries = {str(i): entry(0, size, "U8", shape) for i, shape in enumerate(shapes)}
+    with pytest.raises(tk.FormatError, match="expand"):
+        tk.open(file_of(entries, bytes(size)), strict=False)
 
 
 def test_a_huge_memo_index_costs_nothing():

@@ -220,6 +220,13 @@ def test_any_file_name_opens_alone_or_by_its_folder(name, tmp_path):
     assert_same(tk.load(folder), {"w": W})
 
 
+def test_metadata_is_a_dict_that_refuses_a_change():
+    metadata = tk.open(tk.dumps({}, metadata={"a": "1"})).metadata
+    assert isinstance(metadata, dict) and pickle.loads(pickle.dumps(metadata)) == {"a": "1"}
+    with pytest.raises(TypeError, match="metadata="):
+        metadata["b"] = "2"
+
+
 def test_errors_pickle():
     report = tk.RestoreReport(missing=["a"])
     for error in (

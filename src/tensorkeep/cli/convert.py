@@ -87,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
     shard_size = shard_bytes(args.max_shard_size)
     if not args.force and not args.dry_run:
         _refuse_overwrite(args.dest, shard_size is not None)
-    opened = [tk.open(sources.source(name), **sources.options(args)) for name in args.sources]
+    opened = sources.open_all(args.sources, args)
     merged = opened[0] if len(opened) == 1 else tk.merge(*opened, on_conflict=args.on_conflict)
     result = _transformed(merged, args)
     if args.dry_run:

@@ -19,11 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--atol", type=float, default=0.0, help="absolute tolerance (default 0)")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    sources.add_arguments(parser, root=False)
+    sources.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    a, b = (tk.open(sources.source(name), **sources.options(args)) for name in (args.a, args.b))
+    a, b = sources.open_all([args.a, args.b], args)
     with progress_bar("comparing") as report:
         result = tk.diff(a, b, rtol=args.rtol, atol=args.atol, progress=report)
     if args.json:

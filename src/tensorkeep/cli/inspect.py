@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    checkpoint = tk.open(sources.source(args.source), **sources.options(args))
+    [checkpoint] = sources.open_all([args.source], args)
     stats = _measure_all(checkpoint) if args.stats else None
     if args.json:
         say_json(_as_json(checkpoint, stats))

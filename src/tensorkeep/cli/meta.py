@@ -34,8 +34,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(
             "--set and --delete change a sound file in place. Use convert to write one first."
         )
-    with tk.open(sources.source(args.source), **sources.options(args)) as checkpoint:
-        metadata = dict(checkpoint.metadata)
+    metadata = dict(sources.open_all([args.source], args)[0].metadata)
     for key in args.delete:
         if key not in metadata:
             raise KeyError(

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import sys
-from typing import Any
+
+import tensorkeep as tk
+from tensorkeep.read.opener import FlatSourceError
 
 HELP = (
     "a safetensors, PyTorch or numpy file, a shard index, a folder, a URL, or - for standard input"
@@ -26,8 +28,19 @@ def add_arguments(parser: argparse.ArgumentParser, root: bool = True) -> None:
     )
 
 
-def options(args: argparse.Namespace) -> dict[str, Any]:
-    return {"root": getattr(args, "root", None), "strict": not args.repair}
+def open_all(names: list[str], args: argparse.Namespace) -> list[tk.Checkpoint]:
+    """--root applies to the PyTorch files among the sources, and there must be one."""
+    opened = []
+    refusals = []
+    for given in map(source, names):
+        try:
+            opened.append(tk.open(given, root=getattr(args, "root", None), strict=not args.repair))
+        except FlatSourceError as error:
+            refusals.append(error)
+            opened.append(tk.open(given, strict=not args.repair))
+    if len(refusals) == len(names):
+        raise refusals[0]
+    return opened
 
 
 def source(argument: str) -> str | bytes:

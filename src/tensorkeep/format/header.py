@@ -168,6 +168,7 @@ def arrange(columns: Columns, start: int, file_size: int, label: str, strict: bo
         )
     if strict and sloppy:
         raise FormatError(f"{sloppy} {_REPAIR}")
+    limits.check_expansion(sum(map(NBYTES, header.specs)), file_size, label)
     return header
 
 

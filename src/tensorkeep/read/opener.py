@@ -26,6 +26,10 @@ _FORMATS = {
 _ATTEMPTS = 50
 
 
+class FlatSourceError(ValueError):
+    """`root` was given for a source that has no nesting to pick from."""
+
+
 def open(
     source: Any,
     *,
@@ -187,7 +191,7 @@ def _accept(found: str, source: Source, options: Options) -> None:
 
 def _refuse_root(options: Options, subject: str) -> None:
     if options.root:
-        raise ValueError(
+        raise FlatSourceError(
             f"{subject} has flat names, and root= is for nested PyTorch files. Use select() "
             "instead."
         )

@@ -154,7 +154,7 @@ class Converter:
         if node.elements and not (node.items or self._holds_tensor((node.state, node.args))):
             return self._all(node.elements)
         # A dict subclass may hold each value twice, as an item and as an attribute.
-        pairs = self._pairs(node, with_state=False)
+        pairs = self._pairs(node)
         items = self._dict(pairs)
         same = {id(value) for _, value in pairs}
         rest = [
@@ -194,10 +194,10 @@ class Converter:
         self._spend(len(given) + len(node.elements))
         return [*given, *node.elements]
 
-    def _pairs(self, node: Call, with_state: bool = True) -> list[tuple[Any, Any]]:
+    def _pairs(self, node: Call) -> list[tuple[Any, Any]]:
         flat = [node.items]
         match node.name, node.args:
-            case "argparse.Namespace", _ if with_state and type(node.state) is Call:
+            case "argparse.Namespace", _ if type(node.state) is Call:
                 flat = [node.state.items]
             case "collections.Counter", (Call(items=items),):
                 flat.insert(0, items)

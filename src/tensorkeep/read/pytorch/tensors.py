@@ -157,6 +157,7 @@ class Builder:
                 name, f"is cut short: its storage should have {wanted:,} bytes and has {present:,}"
             )
         problem = dtypes.shape_problem(shape, dtype)
+        problem = problem or dtypes.shape_problem(unpaired(dtype, tuple(shape)), dtype)
         if problem:
             raise self._damaged(name, problem)
         shape, room = tuple(shape), storage.length * storage.itemsize // dtype.itemsize
@@ -165,7 +166,7 @@ class Builder:
                 name, f"of shape {shape} reaches outside its storage of {room:,} elements"
             )
         if dtype is F4:
-            if not shape or (strides[-1] != 1 and shape[-1] > 1) or shape[-1] >> 62:
+            if not shape or (strides[-1] != 1 and shape[-1] > 1):
                 return self._unreadable(
                     name,
                     "is F4 whose pairs do not lie along its last axis. Save it with contiguous().",
