@@ -162,7 +162,7 @@ def test_convert_merges_repairs_and_says_what_it_left_out(cli):
 
 
 def test_a_dry_run_lists_and_writes_nothing(cli):
-    out = rows(cli("convert a out --dry-run --exclude ^n --rename head top --cast bfloat16"))
+    out = rows(cli("convert a out --dry-run --exclude ^n --rename head top --cast bf16"))
     assert (
         "head.weight F32 [2, 3] -> top.weight BF16 [2, 3]" in out
         and "n I64 [3] -> (left out)" in out
@@ -202,6 +202,9 @@ def test_meta_shows_and_changes(cli):
         ("meta a --set x", "KEY=VALUE"),
         ("meta a --delete x", "no key 'x'"),
         ("meta t.pt --set a=b", "Convert it first"),
+        ("convert a out/", "pass --max-shard-size"),
+        ("convert a out.pt", "writes safetensors"),
+        ("inspect owner/model-1.5b", "write hf://owner/model-1.5b"),
         ("frobnicate", "--help"),
     ],
 )

@@ -267,5 +267,14 @@ def test_where_the_reference_is_wrong_we_are_right(packages, torch, path):
     path.with_name("plain").touch()
     assert path.stat().st_mode == path.with_name("plain").stat().st_mode
     assert ours.N.load(ours.N.save({}, {})) == {}
+    lone = shared_model(torch, part=torch.arange(4.0)[1:])
+    with pytest.raises(RuntimeError):
+        theirs.T.save_model(lone, str(path))
+    ours.T.save_model(lone, str(path))
+    assert ours.S.safe_open(path, "np").get_slice("part")[2:1].shape == (0,)
+    masked = {"m": np.ma.array([1], mask=[True])}
+    assert theirs.N.load(theirs.N.save(masked))["m"].tolist() == [1]
+    with pytest.raises(TypeError, match="mask"):
+        ours.N.save(masked)
     with pytest.raises(compat.SafetensorError, match="__metadata__"):
         ours.N.save({"__metadata__": W})

@@ -230,6 +230,26 @@ def test_rezipped_zip64_and_big_endian_files_read(mode, monkeypatch):
     assert_same(tk.loads(data, mode=mode), {"w": W})
 
 
+def test_verify_checks_the_crc_of_the_pickle_and_of_each_storage():
+    data = forge.zip_file({"name": TENSOR}, STORAGES)
+    assert tk.verify(data) == tk.Verification([], 1)
+    assert "'data.pkl' is damaged" in tk.verify(data.replace(b"name", b"nbme")).problems[0]
+    assert "'name' is damaged" in tk.verify(data.replace(W.tobytes(), bytes(24))).problems[0]
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_pytorch_checkpoint_pickles_by_its_path(path, legacy):
+    value = {"model": {"w": forge.tensor(forge.storage(6, extra=[None] * legacy), (3, 2), (1, 3))}}
+    path.write_bytes(
+        forge.legacy_file(value, {"0": (6, W.tobytes())})
+        if legacy
+        else forge.zip_file(value, STORAGES)
+    )
+    data = pickle.dumps(tk.open(path, root="model"))
+    assert W.tobytes() not in data
+    assert_same(pickle.loads(data), {"w": W.T})
+
+
 def test_a_legacy_view_of_a_storage_is_honoured():
     part = forge.tensor(forge.storage(6, extra=(("view", 2, 4),)), (2,), (2,), 1)
     assert_same(

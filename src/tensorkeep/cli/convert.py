@@ -84,6 +84,11 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--kind needs --layout.")
     if args.saturate and not (args.cast or args.cast_ints):
         raise ValueError("--saturate needs --cast or --cast-ints.")
+    if args.dest.lower().endswith((".pt", ".pth", ".ckpt", ".npz", ".npy", ".gguf")):
+        raise ValueError(
+            f"convert writes safetensors, and {args.dest} would pass for another format. Name it "
+            ".safetensors."
+        )
     shard_size = shard_bytes(args.max_shard_size)
     if not args.force and not args.dry_run:
         _refuse_overwrite(args.dest, shard_size is not None)

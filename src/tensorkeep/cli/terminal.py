@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -41,6 +42,9 @@ def with_flags(message: str) -> str:
 def describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        owner = re.fullmatch(r"([\w-]+)/[\w-]+(\.\d[\w-]*)*", str(error.filename))
+        if isinstance(error, FileNotFoundError) and owner and not os.path.exists(owner[1]):
+            message += f". For a model on the Hugging Face Hub, write hf://{error.filename}"
     elif isinstance(error, KeyError) and error.args:
         message = str(error.args[0])
     elif isinstance(error, (Error, ValueError, TypeError, ImportError)):

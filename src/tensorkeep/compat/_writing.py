@@ -15,7 +15,7 @@ from tensorkeep.compat._frameworks import NUMPY, Framework
 from tensorkeep.errors import quoted
 from tensorkeep.format import dtypes, records
 from tensorkeep.format.dtypes import Spec
-from tensorkeep.storage.location import LocalPath
+from tensorkeep.storage.local import LocalPath
 from tensorkeep.storage.source import Buffer
 from tensorkeep.tensor.frameworks import unpaired
 from tensorkeep.tensor.memory import unsupported_dtype

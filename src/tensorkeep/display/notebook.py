@@ -10,7 +10,7 @@ from itertools import islice
 from tensorkeep.display.outline import Node, counted, human_size
 from tensorkeep.errors import printable
 
-_ROWS = 400
+_ROWS = 800
 _ROWS_PER_MODULE = 50
 _METADATA_ROWS = 20
 # The colours are translucent or inherited, to suit light and dark themes.

@@ -66,6 +66,7 @@ _ROWS: list[tuple[str, Any, int, str]] = [
 BY_CODE = {row[0]: DType(rank, *row) for rank, row in enumerate(_ROWS)}
 BY_NUMPY = {dtype.numpy: dtype for dtype in BY_CODE.values()}
 BY_NAME = {dtype.name: dtype for dtype in BY_CODE.values()}
+_NICKNAMES = {"bf16": "BF16", "fp16": "F16", "fp32": "F32", "fp64": "F64"}
 F4 = BY_CODE["F4"]
 PACKED = frozenset(dtype for dtype in BY_CODE.values() if dtype.bits < 8)
 # torch shares numpy's names, but holds F4 in pairs and has no F6.
@@ -85,7 +86,7 @@ def find(dtype: np.dtype[Any]) -> DType | None:
 def resolve(dtype: Any) -> DType:
     """The type that a caller means by a numpy or torch dtype, a name or a code."""
     name = str(dtype).removeprefix("torch.")
-    found = BY_CODE.get(name) or BY_NAME.get(name)
+    found = BY_CODE.get(_NICKNAMES.get(name, name)) or BY_NAME.get(name)
     if found is None and dtype is not None:
         try:
             found = find(np.dtype(dtype))

@@ -12,7 +12,7 @@ INDEX_BYTES = 100_000_000
 
 # The reference's depth: the header, an entry, and 125 levels in an unknown field.
 JSON_DEPTH = 127
-# A million tensors of four dimensions are 3 million containers and 10 million values.
+# A million tensors of four dimensions are 3 million containers and 7 million values.
 JSON_CONTAINERS = 6_000_000
 JSON_VALUES = 16_000_000
 

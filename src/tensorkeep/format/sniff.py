@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tensorkeep.errors import quoted
 from tensorkeep.format import limits
 
 PREFIX_BYTES = 512
@@ -66,6 +67,13 @@ def mistake(prefix: bytes) -> str | None:
         return (
             "is a plain pickle, not a file that PyTorch's torch.save wrote. If you trust it, "
             "load it with the library that made it, and save the arrays from there."
+        )
+    if prefix.isascii() and b"".join(prefix.split()).decode().isprintable():
+        return (
+            f"is text that begins {quoted(prefix.decode(), 60)}, not a safetensors file. If "
+            "it is a "
+            "server's error message, download it again. A shard index must be plain JSON from "
+            "its first character."
         )
     return None
 

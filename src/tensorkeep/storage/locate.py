@@ -7,7 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tensorkeep.storage.location import LocalPath, Location
+from tensorkeep.storage.local import LocalPath
+from tensorkeep.storage.location import Location
 
 
 def locate(

@@ -21,7 +21,8 @@ import numpy as np
 
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage.location import LocalPath, Location
+from tensorkeep.storage.local import LocalPath
+from tensorkeep.storage.location import Location
 from tensorkeep.storage.sinks import FileSink, Sink
 from tensorkeep.storage.source import CHUNK_BYTES, Source
 from tensorkeep.storage.threads import ProcessLock

@@ -9,9 +9,10 @@ from tensorkeep.format import dtypes
 from tensorkeep.format.dtypes import Array, DType, Shape, Spec
 from tensorkeep.tensor.base import Unreadable
 from tensorkeep.tensor.derived import Cast
+from tensorkeep.tensor.mapped import Mapped
 from tensorkeep.tensor.rounding import Converter
 from tensorkeep.tensor.table import Entries, Entry
-from tensorkeep.tensor.values import Mapped, checked_shape
+from tensorkeep.tensor.values import checked_shape
 from tensorkeep.transform.choice import Choice, chosen
 
 

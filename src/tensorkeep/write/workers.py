@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tensorkeep.storage.location import LocalPath, Location
+from tensorkeep.storage.local import LocalPath
+from tensorkeep.storage.location import Location
 from tensorkeep.write.emit import Advance, emit
 from tensorkeep.write.plan import FilePlan
 
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 
-def write_file(
+def fill_one(
     file: FilePlan, staged: Location, durable: bool, advance: Advance | None = None
 ) -> None:
     with staged.filling(durable) as sink:
@@ -29,14 +30,14 @@ def fill(
 ) -> None:
     if executor is None:
         for file, location in zip(files, staged, strict=True):
-            write_file(file, location, durable, advance)
+            fill_one(file, location, durable, advance)
         return
     from concurrent.futures import as_completed, wait
 
     sizes = {}
     try:
         for file, location in zip(files, staged, strict=True):
-            sizes[executor.submit(write_file, file, location, durable)] = file.size
+            sizes[executor.submit(fill_one, file, location, durable)] = file.size
         for future in as_completed(sizes):
             future.result()
             if advance:

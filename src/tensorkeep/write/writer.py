@@ -10,7 +10,7 @@ from tensorkeep.errors import quoted
 from tensorkeep.format import records
 from tensorkeep.format.dtypes import Spec
 from tensorkeep.storage.files import PlainFile
-from tensorkeep.storage.location import LocalPath
+from tensorkeep.storage.local import LocalPath
 from tensorkeep.storage.sinks import Descriptor
 from tensorkeep.storage.threads import ProcessLock
 from tensorkeep.tensor.stored import Stored

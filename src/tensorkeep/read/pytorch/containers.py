@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tensorkeep.errors import FormatError, UnsupportedError, quoted
 from tensorkeep.format import limits, sniff
 from tensorkeep.format.pickles import Global, Persistent, Unpickler
+from tensorkeep.read.numpy import member_checksum
 from tensorkeep.storage.archive import Member
 from tensorkeep.storage.source import Source
 
@@ -82,7 +83,7 @@ def _unpickler(source: Source) -> Unpickler:
     return Unpickler(source.pristine().read, source.size, source.label)
 
 
-def read_zip(source: Source, members: dict[str, Member]) -> Container:
+def read_zip(source: Source, members: dict[str, Member], verify: bool) -> Container:
     folder = find_folder(members)
     if f"{folder}constants.pkl" in members:
         raise UnsupportedError(
@@ -96,11 +97,15 @@ def read_zip(source: Source, members: dict[str, Member]) -> Container:
     if word not in (b"little", b"big"):
         raise FormatError(f"{source.label} gives its byte order as {word!r}. Download it again.")
 
+    pickle = members[f"{folder}data.pkl"]
+    if verify and (checksum := member_checksum(pickle, "data.pkl")):
+        checksum.check()
+
     def find(storage: Storage) -> tuple[Source, int, int] | None:
         member = members.get(f"{folder}data/{storage.key}")
         return (member, 0, member.size) if member else None
 
-    return Container(_unpickler(members[f"{folder}data.pkl"]).load(), word == b"big", find)
+    return Container(_unpickler(pickle).load(), word == b"big", find)
 
 
 def read_legacy(source: Source) -> Container:

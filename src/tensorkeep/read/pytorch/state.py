@@ -20,7 +20,11 @@ from tensorkeep.tensor.table import Entry, Table
 
 def read(source: Source, options: Options, members: dict[str, archive.Member] | None) -> Contents:
     """`members` is the directory of a zip file, or None for a legacy one."""
-    container = containers.read_zip(source, members) if members else containers.read_legacy(source)
+    container = (
+        containers.read_zip(source, members, options.verify)
+        if members
+        else containers.read_legacy(source)
+    )
     builder = Builder(source, container)
     value = Converter(builder, source.label).convert(container.value)
     for key in options.root:
