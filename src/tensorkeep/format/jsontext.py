@@ -63,7 +63,8 @@ def check_size(data: bytes, subject: str, most_depth: int, most_values: int) -> 
         )
         if not marks.size:
             continue
-        in_string = np.logical_xor.accumulate(marks == ord('"')) ^ inside
+        # Not logical_xor.accumulate, which numpy 1.24.0 gets wrong.
+        in_string = (np.cumsum(marks == ord('"'), dtype="u1") & 1).view(bool) ^ inside
         inside = bool(in_string[-1])
         marks = marks[~in_string] | 0x20  # the bit that makes [] into {}
         opens = marks == ord("{")
