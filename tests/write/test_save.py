@@ -66,6 +66,22 @@ def test_the_batched_path_agrees_with_the_plain_one():
     assert tk.dumps(tensors) == tk.dumps(tk.open(tensors))
 
 
+def test_joined_neighbours_agree_with_tensors_written_one_by_one():
+    rng = np.random.default_rng(2)
+    for _ in range(50):
+        files = [
+            {
+                f"{i}{side}": random_array(rng, rng.choice(["F32", "F4"]), (2, rng.integers(3)))
+                for i in range(9)
+            }
+            for side in "ab"
+        ]
+        checkpoint = tk.merge(*map(tk.dumps, files)).select(where=lambda *_: rng.random() < 0.7)
+        checkpoint = checkpoint.rename(lambda name: name[::-1] if rng.random() < 0.8 else name)
+        checkpoint = checkpoint.transpose(lambda *_: rng.random() < 0.2)
+        assert tk.dumps(checkpoint) == tk.dumps(tk.load(checkpoint, mode="copy"))
+
+
 @pytest.mark.parametrize("code", ["F32", "I16", "C64", "BF16", "U64"])
 def test_the_other_byte_order_is_swapped(code):
     array = random_array(np.random.default_rng(0), code, (3, 4))

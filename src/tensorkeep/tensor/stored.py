@@ -10,7 +10,7 @@ import numpy as np
 from tensorkeep.format import packing
 from tensorkeep.format.dtypes import Array, Shape, Spec, byteswapped
 from tensorkeep.format.records import View
-from tensorkeep.format.strides import c_strides, is_contiguous, span
+from tensorkeep.format.strides import c_strides, is_contiguous, significant, span
 from tensorkeep.storage.source import CHUNK_BYTES, Source
 from tensorkeep.tensor.base import Place, Reindex, Tensor, strided
 from tensorkeep.tensor.blocks import boxes, copy_into
@@ -70,6 +70,12 @@ class Stored(Tensor):
         bits = self.spec.type.bits
         strides = tuple([stride * bits for stride in self.strides])
         return Place((self.source, self.fixes), self.start * 8 + self.offset * bits, strides)
+
+    def key(self) -> Hashable:
+        spec = self.spec
+        strides = self._strides and significant(spec.shape, self._strides)
+        address = self.start * 8 + self.offset * spec.type.bits
+        return self.source, self.fixes, address, spec.type, spec.shape, strides
 
     def byte_range(self) -> tuple[int, int] | None:
         """The start and size of the stored bytes, if a safetensors file would hold the same."""

@@ -68,7 +68,7 @@ def restore(template: Any, source: Any, *, strict: bool = True) -> tuple[Any, Re
         new = matcher.matches.get(name, old)
         if not isinstance(new, Tensor):
             return new
-        key = new.key(), type(old), str(getattr(old, "device", ""))
+        key = new.key(), type(old), str(getattr(old, "sharding", getattr(old, "device", "")))
         if key not in made:
             made[key] = _like(old, new)
         return made[key]

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from tensorkeep.errors import quoted
+from tensorkeep.format.dtypes import BY_CODE, Spec
 from tensorkeep.storage.sinks import Sink
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.checksum import sha256
+from tensorkeep.tensor.stored import Stored
 from tensorkeep.tensor.values import USER_CODE
-from tensorkeep.write.intake import lazy
+from tensorkeep.write.intake import Item, lazy
 from tensorkeep.write.plan import FilePlan
 
 Progress = Callable[[int, int], object]
 Advance = Callable[[int], object]
+Row = tuple[str, Item, Spec]
 
 _SMALL = 32 << 10  # below this, copying into a batch costs less than a system call
 _BATCH = 512 << 10
@@ -63,7 +67,10 @@ def emit(file: FilePlan, sink: Sink, advance: Advance | None = None) -> None:
 
 
 def write_data(file: FilePlan, out: _Batcher) -> None:
-    for name, item, spec in zip(*file.batch, strict=True):
+    rows: Iterable[Row] = zip(*file.batch, strict=True)
+    if Stored in set(map(type, file.batch.items)):
+        rows = joined(rows)
+    for name, item, spec in rows:
         # The fast path: a small contiguous array is its own bytes.
         if (
             type(item) is np.ndarray
@@ -77,6 +84,24 @@ def write_data(file: FilePlan, out: _Batcher) -> None:
                 out.flush()
         else:
             consume(lazy(item, name), out.add_chunk, before_user_code=out.flush)
+
+
+def joined(rows: Iterable[Row]) -> Iterator[Row]:
+    """A fast path: tensors that lie side by side in their source, as one run of bytes."""
+    source, start, size = None, 0, 0
+    for row in chain(rows, [None]):
+        item = row[1] if row else None
+        plain = item.byte_range() if type(item) is Stored else None
+        own = item.source if plain and isinstance(item, Stored) else None
+        if plain and own is source and plain[0] == start + size:
+            size += plain[1]
+            continue
+        if source is not None:
+            spec = Spec(BY_CODE["U8"], (size,))
+            yield "", Stored(source, start, spec), spec
+        source, (start, size) = own, plain or (0, 0)
+        if row and not plain:
+            yield row
 
 
 def _write_hashed(file: FilePlan, write: Callable[[Any], object]) -> list[str]:
