@@ -27,7 +27,14 @@ def main():
         with suppress(tk.Error):
             target(data)
 
-    limits = ["-max_total_time=600", "-timeout=10", "-rss_limit_mb=1500", "-max_len=4096"]
+    # atheris itself grows by about a gigabyte in ten minutes on the header target.
+    limits = [
+        "-max_total_time=600",
+        "-timeout=10",
+        "-rss_limit_mb=2500",
+        "-malloc_limit_mb=600",
+        "-max_len=4096",
+    ]
     atheris.Setup(
         [sys.argv[0], str(corpus), f"-artifact_prefix={corpus}-", *limits, *sys.argv[2:]], attempt
     )

@@ -1,0 +1,291 @@
+"""The races. Each side is a statement, run after the case's setup."""
+
+from typing import NamedTuple
+
+
+class Case(NamedTuple):
+    title: str
+    against: str
+    data: str  # a key of DATA; its file is `path`
+    ours: str
+    theirs: str
+    floor: str = ""  # what the machine itself needs for the work
+    target: float = 1
+    setup: str = ""
+    cold: bool = False
+    repeat: int = 1  # calls in each timing, for work too short to time once
+
+
+# Imported on both sides before the clock starts.
+PRELUDE = """
+import os, numpy as np, ml_dtypes, tensorkeep as tk
+import safetensors, safetensors.numpy as reference
+import tensorkeep.compat.numpy as compat
+
+def touch(arrays):
+    return sum(int(np.asarray(a).reshape(-1).view("u1").max()) for a in arrays.values())
+
+def bare_write(arrays):
+    with open(out, "wb", buffering=0) as file:
+        os.posix_fallocate(file.fileno(), 0, sum(a.nbytes for a in arrays))
+        for array in arrays:
+            file.write(array)
+
+def bare_read():
+    np.fromfile(path, "u1")
+"""
+TORCH = """
+import torch, safetensors.torch as reference_torch, tensorkeep.compat.torch as compat_torch
+"""
+BIG = "tensors = {f'layer.{i}.weight': np.full((1024, 1024), i + 0.5, 'f4') for i in range(256)}\n"
+MANY = "tensors = {f'model.layers.{i}.weight': np.full((4, 4), i, 'f4') for i in range(%d)}\n"
+TEN = "tensors = {f'layer.{i}.weight': np.ones((64, 16 * (1 + i % 5)), 'f4') for i in range(10)}\n"
+SAVE = "reference.save_file(tensors, path)"
+MODEL = """
+import huggingface_hub, shutil
+name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+shutil.copy(huggingface_hub.hf_hub_download(name, "model.safetensors"), path)
+"""
+DATA = {
+    "big": BIG + SAVE,
+    "pt": TORCH + BIG + "torch.save({k: torch.from_numpy(v) for k, v in tensors.items()}, path)",
+    "many": MANY % 100_000 + SAVE,
+    "ten": TEN + SAVE,
+    "model": MODEL,
+    "none": "open(path, 'w').close()",
+}
+
+LOAD, COPY, SAVE_OURS = "tk.load(path)", "tk.load(path, mode='copy')", "tk.save(tensors, out)"
+NUMPY_LOAD, TORCH_LOAD = "reference.load_file(path)", "reference_torch.load_file(path)"
+SAVE_THEIRS = "reference.save_file(tensors, out)"
+WRITE = "bare_write(list(tensors.values()))"
+JOINED = "bare_write([np.concatenate(list(tensors.values()), axis=None)])"
+SCAN = "np.memmap(path, 'u1', 'r').max()"
+MAP = "np.memmap(path, 'u1', 'r')"
+COPY_FILE = "bare_write([np.memmap(path, 'u1', 'r')])"
+IN_MEMORY = "np.concatenate(list(tensors.values()))"
+AS_TORCH = TORCH + BIG + "state = {k: torch.from_numpy(v) for k, v in tensors.items()}"
+
+CASES = {
+    "load": Case("Load 1 GiB (both lazy)", "torch loader", "big", LOAD, TORCH_LOAD, MAP, 5, TORCH),
+    "read": Case(
+        "Load 1 GiB, read every byte",
+        "numpy loader",
+        "big",
+        f"touch({LOAD})",
+        f"touch({NUMPY_LOAD})",
+        SCAN,
+        8,
+    ),
+    "read-torch": Case(
+        "Load 1 GiB, read every byte",
+        "torch loader",
+        "big",
+        f"touch({LOAD})",
+        f"touch({TORCH_LOAD})",
+        SCAN,
+        1,
+        TORCH,
+    ),
+    "copy": Case("Load 1 GiB as copies", "numpy loader", "big", COPY, NUMPY_LOAD, "bare_read()", 3),
+    "cold": Case(
+        "Load 1 GiB as copies, cold cache",
+        "numpy loader",
+        "big",
+        COPY,
+        NUMPY_LOAD,
+        "bare_read()",
+        2.5,
+        cold=True,
+    ),
+    "save": Case("Save 1 GiB", "numpy writer", "none", SAVE_OURS, SAVE_THEIRS, WRITE, 1.2, BIG),
+    "dumps": Case(
+        "Save 1 GiB to bytes",
+        "numpy writer",
+        "none",
+        "tk.dumps(tensors)",
+        "reference.save(tensors)",
+        IN_MEMORY,
+        4,
+        BIG,
+    ),
+    "many-open": Case(
+        "Open and list 100,000 tensors",
+        "safe_open",
+        "many",
+        "sorted(tk.open(path))",
+        "safetensors.safe_open(path, 'np').keys()",
+        "bare_read()",
+        1.5,
+    ),
+    "many-load": Case(
+        "Load 100,000 tensors (views, against copies)",
+        "numpy loader",
+        "many",
+        LOAD,
+        NUMPY_LOAD,
+        "bare_read()",
+        3,
+    ),
+    "many-save": Case(
+        "Save 100,000 tensors",
+        "numpy writer",
+        "none",
+        SAVE_OURS,
+        SAVE_THEIRS,
+        JOINED,
+        3,
+        MANY % 100_000,
+    ),
+    "many-resave": Case(
+        "Copy 100,000 tensors, file to file",
+        "numpy loader, writer",
+        "many",
+        "tk.save(tk.open(path), out)",
+        f"reference.save_file({NUMPY_LOAD}, out)",
+        COPY_FILE,
+    ),
+    "convert": Case(
+        "Convert a 1 GiB .pt",
+        "torch.load, torch writer",
+        "pt",
+        "tk.save(tk.open(path), out)",
+        "reference_torch.save_file(torch.load(path), out, {'format': 'pt'})",
+        COPY_FILE,
+        2.5,
+        TORCH,
+    ),
+    "cast": Case(
+        "Cast 1 GiB to bf16, file to file",
+        "torch",
+        "big",
+        "tk.save(tk.open(path).cast('bfloat16'), out)",
+        f"reference_torch.save_file({{k: v.bfloat16() for k, v in {TORCH_LOAD}.items()}}, out)",
+        "bare_write([np.memmap(path, 'u1', 'r')[: 1 << 29]])",
+        1.3,
+        TORCH,
+    ),
+    "transposed": Case(
+        "Save a transposed 256 MiB array",
+        "ascontiguousarray, numpy writer",
+        "none",
+        "tk.save({'w': a.T}, out)",
+        "reference.save_file({'w': np.ascontiguousarray(a.T)}, out)",
+        "bare_write([a])",
+        2,
+        "a = np.random.default_rng(0).random((8192, 8192), 'f4')",
+    ),
+    "model": Case(
+        "Load SmolLM2-135M (both lazy)", "torch loader", "model", LOAD, TORCH_LOAD, MAP, 1, TORCH
+    ),
+    "model-copy": Case(
+        "Load SmolLM2-135M as copies", "numpy loader", "model", COPY, NUMPY_LOAD, "bare_read()"
+    ),
+    "model-save": Case(
+        "Save SmolLM2-135M",
+        "numpy writer",
+        "model",
+        SAVE_OURS,
+        SAVE_THEIRS,
+        WRITE,
+        1,
+        f"tensors = {COPY}",
+    ),
+    "ten-load": Case(
+        "Load 10 small tensors (views, against copies)",
+        "numpy loader",
+        "ten",
+        LOAD,
+        NUMPY_LOAD,
+        "bare_read()",
+        repeat=2000,
+    ),
+    "ten-copy": Case(
+        "Load 10 small tensors as copies",
+        "numpy loader",
+        "ten",
+        COPY,
+        NUMPY_LOAD,
+        "bare_read()",
+        repeat=2000,
+    ),
+    "ten-save": Case(
+        "Save 10 small tensors",
+        "numpy writer",
+        "none",
+        SAVE_OURS,
+        SAVE_THEIRS,
+        JOINED,
+        1,
+        TEN,
+        repeat=500,
+    ),
+    "compat-torch": Case(
+        "Drop-in: load 1 GiB (both lazy)",
+        "torch loader",
+        "big",
+        "compat_torch.load_file(path)",
+        TORCH_LOAD,
+        MAP,
+        1,
+        TORCH,
+    ),
+    "compat-model": Case(
+        "Drop-in: SmolLM2-135M by get_slice",
+        "safe_open",
+        "model",
+        *[
+            f"f = {p}.safe_open(path, 'pt'); [f.get_slice(k)[...] for k in f.keys()]"
+            for p in ("compat", "safetensors")
+        ],
+        MAP,
+        1,
+        TORCH,
+    ),
+    "compat-numpy": Case(
+        "Drop-in: load 1 GiB as copies",
+        "numpy loader",
+        "big",
+        "compat.load_file(path)",
+        NUMPY_LOAD,
+        "bare_read()",
+    ),
+    "compat-many": Case(
+        "Drop-in: load 100,000 tensors",
+        "numpy loader",
+        "many",
+        "compat.load_file(path)",
+        NUMPY_LOAD,
+        "bare_read()",
+    ),
+    "compat-ten": Case(
+        "Drop-in: load 10 small tensors",
+        "numpy loader",
+        "ten",
+        "compat.load_file(path)",
+        NUMPY_LOAD,
+        "bare_read()",
+        repeat=2000,
+    ),
+    "compat-ten-torch": Case(
+        "Drop-in: load 10 small tensors",
+        "torch loader",
+        "ten",
+        "compat_torch.load_file(path)",
+        TORCH_LOAD,
+        MAP,
+        1,
+        TORCH,
+        repeat=1000,
+    ),
+    "compat-save": Case(
+        "Drop-in: save 1 GiB",
+        "torch writer",
+        "none",
+        "compat_torch.save_file(state, out)",
+        "reference_torch.save_file(state, out)",
+        WRITE,
+        1,
+        AS_TORCH,
+    ),
+}

@@ -1,0 +1,65 @@
+"""Peak resident memory and time of each streaming job, at two sizes. Every tensor is 1 GiB.
+
+Usage: python benchmarks/memory.py [FOLDER], which needs about 35 GiB free. Linux only.
+"""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from timing import run_python
+
+SCRIPT = """
+import os, sys, time, numpy as np, tensorkeep as tk
+os.chdir(sys.argv[1])
+rows = lambda: (np.full((256, 16384), i, "f4") for i in range(64))
+lazy = {{f"t{{i}}": tk.Lazy("float32", (16384, 16384), rows) for i in range(int(sys.argv[2]))}}
+start = time.perf_counter()
+{job}
+seconds = time.perf_counter() - start
+print(seconds, int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024)
+"""
+JOBS = {
+    "Write from `Lazy`, with checksums": "tk.save(lazy, 'a', checksums=True)",
+    "Write with `Writer`": "with tk.Writer('out') as w: [w.add(*item) for item in lazy.items()]",
+    "Reshard": "tk.save(tk.open('a'), 'b', max_shard_size='512MiB')",
+    "Merge": "tk.save(tk.merge('b', {'x': np.ones(1)}), 'out')",
+    "Verify": "assert tk.verify('a').checked == len(lazy)",
+    "Compare": "assert tk.diff('a', 'b').equal",
+}
+MAKE_PT = """
+import sys, torch
+torch.save({"a": torch.ones(16384, 16384), "b": torch.ones(16384, 16384)}, sys.argv[1])
+"""
+PT_JOBS = {
+    "Convert a 2 GiB .pt to bf16": "tk.save(tk.open('m.pt').cast('bfloat16'), 'out')",
+    "The same, transposed": "tk.save(tk.open('m.pt').cast('bfloat16').transpose(''), 'out')",
+}
+
+
+def measured(job, folder, gib):
+    seconds, peak = map(float, run_python(SCRIPT.format(job=job), folder, gib).split())
+    (folder / "out").unlink(missing_ok=True)
+    return f"{peak:.0f} | {seconds / gib:.2f}"
+
+
+def main(folder):
+    columns = []
+    for gib in (1, 10):
+        columns.append([measured(job, folder, gib) for job in JOBS.values()])
+        (folder / "a").unlink()
+        shutil.rmtree(folder / "b")
+    print("| Job | 1 GiB: peak MiB | s per GiB | 10 GiB: peak MiB | s per GiB |")
+    print("|---|--:|--:|--:|--:|")
+    for row in zip(JOBS, *columns, strict=True):
+        print(f"| {' | '.join(row)} |")
+    run_python(MAKE_PT, folder / "m.pt")
+    print("\n| Job | Peak MiB | s per GiB |\n|---|--:|--:|")
+    for title, job in PT_JOBS.items():
+        print(f"| {title} | {measured(job, folder, 2)} |")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else None) as name:
+        main(Path(name))

@@ -1,0 +1,131 @@
+"""Race tensorkeep against safetensors, and print the tables of docs/benchmarks.md."""
+
+import argparse
+import compileall
+import os
+import tempfile
+from pathlib import Path
+from statistics import median
+
+from cases import CASES, DATA, MANY, PRELUDE, SAVE_OURS
+from timing import measure, run_python
+
+import tensorkeep
+
+IMPORT = """
+import time, numpy, ml_dtypes
+start = time.perf_counter()
+import tensorkeep
+print(time.perf_counter() - start)
+"""
+
+
+def duration(seconds):
+    for unit, scale in (("s", 1), ("ms", 1e3), ("µs", 1e6)):
+        if seconds * scale >= 1:
+            return f"{seconds * scale:.3g} {unit}"
+    return "0"
+
+
+def summary(times):
+    """The median, and half the distance between the quartiles."""
+    ordered = sorted(times)
+    quarter = len(ordered) // 4
+    return (
+        f"{duration(median(times))} "
+        f"±{(ordered[-1 - quarter] - ordered[quarter]) / 2 / median(times):.0%}"
+    )
+
+
+def made(folder, name, code):
+    path = folder / name
+    if not path.exists():
+        run_python(f"import sys; path = sys.argv[1]\n{PRELUDE}\n{code}", path)
+        os.sync()
+    return path
+
+
+def race(case, folder, rounds):
+    path = made(folder, case.data, DATA[case.data])
+    sides = [case.ours, case.theirs, case.floor]
+    times, peaks = zip(
+        *measure(PRELUDE + case.setup, sides, path, rounds, case.cold, case.repeat), strict=True
+    )
+    ratio = median(times[1]) / median(times[0])
+    verdict = f"{case.target:g}" + ("" if ratio >= case.target else ", missed")
+    memory = f"{median(peaks[0]):.0f} / {median(peaks[1]):.0f}"
+    cells = [
+        case.title,
+        case.against,
+        summary(times[0]),
+        summary(times[1]),
+        duration(median(times[2])),
+        f"**{ratio:.2f}**",
+        verdict,
+        memory,
+    ]
+    print(f"| {' | '.join(cells)} |", flush=True)
+    return ratio
+
+
+def scaling(folder):
+    print("\n| Tensors | Open and list, each | Load, each | Save, each |\n|--:|--:|--:|--:|")
+    for count in (10_000, 100_000, 1_000_000):
+        path = made(folder, f"many-{count}", MANY % count + "tk.save(tensors, path)")
+        work = [("", "list(tk.open(path))"), ("", "tk.load(path)"), (MANY % count, SAVE_OURS)]
+        times = [median(measure(PRELUDE + setup, [line], path, 3)[0][0]) for setup, line in work]
+        print(f"| {count:,} | {' | '.join(duration(t / count) for t in times)} |", flush=True)
+    compileall.compile_dir(Path(tensorkeep.__file__).parent, quiet=1)  # as pip does
+    times = [float(run_python(IMPORT)) for _ in range(15)]
+    print(f"\n`import tensorkeep`, after numpy and ml_dtypes: {summary(times)}")
+
+
+def chart(ratios, path):
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"svg.hashsalt": "0", "font.size": 9, "svg.fonttype": "none"})
+    labels = [f"{CASES[name].title}, vs {CASES[name].against}" for name in ratios]
+    figure, axes = plt.subplots(figsize=(9, 0.25 * len(ratios) + 0.9), layout="constrained")
+    colours = ["#3b82c4" if ratio >= 1 else "#c4543b" for ratio in ratios.values()]
+    bars = axes.barh(labels, [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
+    axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=3)
+    axes.set_xscale("log")
+    axes.set_xticks(ticks := [0.5, 1, 2, 5, 10, 20, 50], map(str, ticks))
+    axes.set(
+        xlim=(min(0.5, *ratios.values()) / 1.4, max(ratios.values()) * 1.5),
+        ylim=(len(ratios) - 0.4, -0.6),
+    )
+    axes.set_xlabel("times faster than safetensors 0.8.0")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.minorticks_off()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"some of: {', '.join(CASES)}, scaling")
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--folder", help="where to put about 3 GiB of files")
+    parser.add_argument("--chart", help="write an SVG chart here")
+    args = parser.parse_args()
+    names = args.names or [*CASES, "scaling"]
+    print(
+        "| Work | Against | Ours | Theirs | Floor | Times faster | Target | Peak MiB, ours / "
+        "theirs |"
+    )
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+        ratios = {
+            name: race(CASES[name], Path(folder), args.rounds)
+            for name in names
+            if name != "scaling"
+        }
+        if "scaling" in names:
+            scaling(Path(folder))
+    if args.chart:
+        chart(ratios, args.chart)
+
+
+if __name__ == "__main__":
+    main()
