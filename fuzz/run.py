@@ -27,11 +27,11 @@ def main():
         with suppress(tk.Error):
             target(data)
 
-    # atheris itself grows by about a gigabyte in ten minutes on the header target.
+    # Under atheris, and not without it, the JSON targets grow by up to 2 GiB in ten minutes.
     limits = [
         "-max_total_time=600",
         "-timeout=10",
-        "-rss_limit_mb=2500",
+        "-rss_limit_mb=6000",
         "-malloc_limit_mb=600",
         "-max_len=4096",
     ]
