@@ -75,6 +75,9 @@ def scaling(folder):
         work = [("", "list(tk.open(path))"), ("", "tk.load(path)"), (MANY % count, SAVE_OURS)]
         times = [median(measure(PRELUDE + setup, [line], path, 3)[0][0]) for setup, line in work]
         print(f"| {count:,} | {' | '.join(duration(t / count) for t in times)} |", flush=True)
+
+
+def import_time():
     compileall.compile_dir(Path(tensorkeep.__file__).parent, quiet=1)  # as pip does
     times = [float(run_python(IMPORT)) for _ in range(15)]
     print(f"\n`import tensorkeep`, after numpy and ml_dtypes: {summary(times)}")
@@ -104,12 +107,12 @@ def chart(ratios, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"some of: {', '.join(CASES)}, scaling")
+    parser.add_argument("names", nargs="*", help=f"some of: {', '.join(CASES)}, scaling, import")
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--folder", help="where to put about 3 GiB of files")
     parser.add_argument("--chart", help="write an SVG chart here")
     args = parser.parse_args()
-    names = args.names or [*CASES, "scaling"]
+    names = args.names or [*CASES, "scaling", "import"]
     print(
         "| Work | Against | Ours | Theirs | Floor | Times faster | Target | Peak MiB, ours / "
         "theirs |"
@@ -119,10 +122,12 @@ def main():
         ratios = {
             name: race(CASES[name], Path(folder), args.rounds)
             for name in names
-            if name != "scaling"
+            if name not in ("scaling", "import")
         }
         if "scaling" in names:
             scaling(Path(folder))
+    if "import" in names:
+        import_time()
     if args.chart:
         chart(ratios, args.chart)
 

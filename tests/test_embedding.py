@@ -22,7 +22,7 @@ def test_use_imports_nothing_optional_prints_nothing_and_leaves_no_thread(path):
 
 def test_the_public_names_are_the_intended_ones():
     assert {name for name, _ in inspect.getmembers(tk) if name[0] != "_"} == set(tk.__all__)
-    assert {n for n, v in vars(tk).items() if n[0] != "_" and not inspect.ismodule(v)} < set(
+    assert {n for n, v in vars(tk).items() if n[0] != "_" and not inspect.ismodule(v)} <= set(
         tk.__all__
     )
     members = {name for name in dir(tk.Checkpoint) if name[0] != "_"} - {

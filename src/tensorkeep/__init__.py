@@ -8,9 +8,8 @@ from tensorkeep.errors import ChecksumError, Error, FormatError, RestoreError, U
 from tensorkeep.read.opener import load, loads, open
 from tensorkeep.tensor.table import TensorInfo
 from tensorkeep.tensor.values import Lazy
-from tensorkeep.write.save import SaveResult, dumps, save
 
-# Imported on first use, so that a program that only loads and saves starts sooner.
+# Imported on first use, so that a program that only loads starts sooner.
 _LATER = {
     "tools.diff": ("Diff", "diff"),
     "tools.merge": ("merge",),
@@ -19,6 +18,7 @@ _LATER = {
     "tree.files": ("load_tree", "save_tree"),
     "tree.flat": ("flatten", "unflatten"),
     "tree.restore": ("RestoreReport", "restore"),
+    "write.save": ("SaveResult", "dumps", "save"),
     "write.writer": ("Writer",),
 }
 
@@ -31,6 +31,7 @@ if _typing.TYPE_CHECKING:
     from tensorkeep.tree.files import load_tree, save_tree
     from tensorkeep.tree.flat import flatten, unflatten
     from tensorkeep.tree.restore import RestoreReport, restore
+    from tensorkeep.write.save import SaveResult, dumps, save
     from tensorkeep.write.writer import Writer
 else:
 
@@ -39,7 +40,8 @@ else:
             return _importlib.import_module("tensorkeep.adapters")
         for module, names in _LATER.items():
             if name in names:
-                return getattr(_importlib.import_module(f"tensorkeep.{module}"), name)
+                found = getattr(_importlib.import_module(f"tensorkeep.{module}"), name)
+                return globals().setdefault(name, found)
         raise AttributeError(f"module 'tensorkeep' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
