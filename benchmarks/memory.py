@@ -15,10 +15,10 @@ import os, sys, time, numpy as np, tensorkeep as tk
 os.chdir(sys.argv[1])
 rows = lambda: (np.full((256, 16384), i, "f4") for i in range(64))
 lazy = {{f"t{{i}}": tk.Lazy("float32", (16384, 16384), rows) for i in range(int(sys.argv[2]))}}
-start = time.perf_counter()
+start, cpu = time.perf_counter(), os.times().user
 {job}
-seconds = time.perf_counter() - start
-print(seconds, int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024)
+print(time.perf_counter() - start, os.times().user - cpu)
+print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024)
 """
 JOBS = {
     "Write from `Lazy`, with checksums": "tk.save(lazy, 'a', checksums=True)",
@@ -39,9 +39,9 @@ PT_JOBS = {
 
 
 def measured(job, folder, gib):
-    seconds, peak = map(float, run_python(SCRIPT.format(job=job), folder, gib).split())
+    seconds, cpu, peak = map(float, run_python(SCRIPT.format(job=job), folder, gib).split())
     (folder / "out").unlink(missing_ok=True)
-    return f"{peak:.0f} | {seconds / gib:.2f}"
+    return f"{peak:.0f} | {seconds / gib:.2f} ({cpu / gib:.2f})"
 
 
 def main(folder):

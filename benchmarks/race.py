@@ -79,7 +79,7 @@ def scaling(folder):
 
 def import_time():
     compileall.compile_dir(Path(tensorkeep.__file__).parent, quiet=1)  # as pip does
-    times = [float(run_python(IMPORT)) for _ in range(15)]
+    times = [float(run_python(IMPORT)) for _ in range(41)]
     print(f"\n`import tensorkeep`, after numpy and ml_dtypes: {summary(times)}")
 
 

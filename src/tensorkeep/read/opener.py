@@ -1,4 +1,4 @@
-"""`open`, `load` and `loads`."""
+"""`open`, `load` and `loads`. Every reader but the commonest is imported when a file needs it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tensorkeep.checkpoint import Checkpoint, contents_of
 from tensorkeep.errors import Error, FormatError, quoted
 from tensorkeep.format import sniff
 from tensorkeep.format.dtypes import Array
-from tensorkeep.read import arrays, folder, safetensors, shards
+from tensorkeep.read import arrays, safetensors
 from tensorkeep.read.options import Options
 from tensorkeep.storage.locate import locate
 from tensorkeep.storage.location import Location
@@ -116,6 +116,8 @@ def _read_location(location: Location, options: Options) -> Contents:
         try:
             source = file.open(options.mode)
         except IsADirectoryError:
+            from tensorkeep.read import folder
+
             file = folder.pick(location, options.format)
             try:
                 source = file.open(options.mode)
@@ -127,6 +129,8 @@ def _read_location(location: Location, options: Options) -> Contents:
         container = sniff.container(prefix)
         if container != "index":
             return _read_container(source, options, prefix, container)
+        from tensorkeep.read import shards
+
         # `source` holds the index open, so no new file can take its inode and pass for it.
         try:
             contents = shards.read(source, file.parent(), options, _read_file)
@@ -167,7 +171,6 @@ def _read_container(
     if container in (None, "safetensors"):
         _accept("safetensors", source, options)
         return safetensors.read(source, options, prefix)
-    # Imported here, since zipfile and the rest would double the time of `import tensorkeep`.
     from tensorkeep.read import numpy, pytorch
     from tensorkeep.storage import archive
 
