@@ -52,18 +52,6 @@ def open(
     verify: check each tensor against its recorded checksum when it is first read.
     storage_options: passed to fsspec for a URL.
     """
-    return Checkpoint(open_contents(source, mode, format, root, strict, verify, storage_options))
-
-
-def open_contents(
-    source: Any,
-    mode: str = "view",
-    format: str | None = None,
-    root: Any = None,
-    strict: bool = True,
-    verify: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
-) -> Contents:
     if mode not in MODES:
         raise ValueError(f"mode must be 'view', 'writable' or 'copy', not {quoted(mode)}.")
     if format is not None and format not in _FORMATS:
@@ -81,7 +69,11 @@ def open_contents(
             contents = arrays.wrapped(contents, Copied)
     else:
         contents = _read_file(_as_source(source, mode), options)
-    return arrays.wrapped(contents, Verified) if verify else contents
+    return Checkpoint(arrays.wrapped(contents, Verified) if verify else contents)
+
+
+def open_contents(source: Any, **open_options: Any) -> Contents:
+    return contents_of(open(source, **open_options))
 
 
 def load(source: Any, **open_options: Any) -> dict[str, Array]:

@@ -6,12 +6,12 @@ import errno
 import io
 import os
 import stat
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from tensorkeep.errors import printable
+from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage import kernel
 from tensorkeep.storage.source import CHUNK_BYTES, Source
@@ -20,18 +20,13 @@ from tensorkeep.storage.threads import ProcessLock
 BINARY = getattr(os, "O_BINARY", 0)
 # Without O_NONBLOCK, opening a named pipe would wait for a writer.
 _READ = os.O_RDONLY | BINARY | getattr(os, "O_NONBLOCK", 0)
-_NBYTES = attrgetter("nbytes")
 _HEAD_BYTES = 4096
 _SEEKING = ProcessLock()  # for systems with no positioned read
 
 
 def absolute(path: str) -> str:
     # Not abspath, which misreads ".." after a symlink.
-    return (
-        path
-        if path[:1] == "/" == os.sep or os.path.isabs(path)
-        else os.path.join(os.getcwd(), path)
-    )
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
 def open_file(path: str, mode: str, hold: bool = True) -> LocalFile:
@@ -193,7 +188,7 @@ class PlainFile(LocalFile):
     def scatter(self, offset: int, arrays: list[Array]) -> None:
         if self.fd is not None and hasattr(os, "preadv"):
             buffers: list[Any] = arrays
-            if os.preadv(self.fd, buffers, offset) == sum(map(_NBYTES, arrays)):
+            if os.preadv(self.fd, buffers, offset) == sum(map(NBYTES, arrays)):
                 return
         super().scatter(offset, arrays)  # which goes on after a short read, or says why not
 

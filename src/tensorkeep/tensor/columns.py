@@ -107,7 +107,4 @@ def copies(source: Source, start: int, specs: list[Spec], begins: list[int]) -> 
         run.append(array)
         end = begin + spec.nbytes
     fill_all(reads)
-    if source.mode == "view":
-        for array in arrays:
-            array.setflags(write=False)
     return arrays

@@ -119,8 +119,6 @@ def read_all(tensors: list[Tensor]) -> list[Array]:
         else:
             arrays.append(tensor.array())
     fill_all(large)
-    for source, _, [array] in large:
-        array.setflags(write=source.mode != "view")
     return arrays
 
 
@@ -143,6 +141,10 @@ def fill_all(reads: list[tuple[Source, int, list[Array]]]) -> None:
     else:
         for source, start, run in jobs:
             source.scatter(start, run)
+    for source, _, run in reads:
+        if source.mode == "view":  # a copy that stands in for a view is read-only too
+            for array in run:
+                array.setflags(write=False)
 
 
 def _large_plain_read(tensor: Stored) -> tuple[int, int] | None:

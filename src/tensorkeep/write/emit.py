@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from tensorkeep.errors import quoted
 from tensorkeep.format.dtypes import BY_CODE, Spec
 from tensorkeep.storage.sinks import Sink
+from tensorkeep.storage.source import Source
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.checksum import sha256
 from tensorkeep.tensor.stored import Stored
@@ -89,19 +89,24 @@ def write_data(file: FilePlan, out: _Batcher) -> None:
 def joined(rows: Iterable[Row]) -> Iterator[Row]:
     """A fast path: tensors that lie side by side in their source, as one run of bytes."""
     source, start, size = None, 0, 0
-    for row in chain(rows, [None]):
-        item = row[1] if row else None
-        plain = item.byte_range() if type(item) is Stored else None
-        own = item.source if plain and isinstance(item, Stored) else None
-        if plain and own is source and plain[0] == start + size:
-            size += plain[1]
-            continue
-        if source is not None:
-            spec = Spec(BY_CODE["U8"], (size,))
-            yield "", Stored(source, start, spec), spec
-        source, (start, size) = own, plain or (0, 0)
-        if row and not plain:
+    for row in rows:
+        item = row[1]
+        if type(item) is not Stored or not (plain := item.byte_range()):
+            yield from _run(source, start, size)
+            source = None
             yield row
+        elif item.source is source and plain[0] == start + size:
+            size += plain[1]
+        else:
+            yield from _run(source, start, size)
+            source, (start, size) = item.source, plain
+    yield from _run(source, start, size)
+
+
+def _run(source: Source | None, start: int, size: int) -> Iterator[Row]:
+    if source is not None:
+        spec = Spec(BY_CODE["U8"], (size,))
+        yield "", Stored(source, start, spec), spec
 
 
 def _write_hashed(file: FilePlan, write: Callable[[Any], object]) -> list[str]:
