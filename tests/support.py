@@ -119,3 +119,8 @@ def peak_mib(code, *arguments):
     start = "import sys, numpy as np, tensorkeep as tk\n"
     end = "\nprint(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     return int(run_python(start + textwrap.dedent(code) + end, *arguments).split()[-1]) / 1024
+
+
+class Unseekable(io.BytesIO):
+    def seekable(self):
+        return False

@@ -3,15 +3,15 @@
 import importlib as _importlib
 import typing as _typing
 
-from tensorkeep.checkpoint import Checkpoint
+from tensorkeep.checkpoint import Checkpoint, Sliced
 from tensorkeep.errors import ChecksumError, Error, FormatError, RestoreError, UnsupportedError
+from tensorkeep.produced import Lazy
 from tensorkeep.read.opener import load, loads, open
 from tensorkeep.tensor.table import TensorInfo
-from tensorkeep.tensor.values import Lazy
 
 # Imported on first use, so that a program that only loads starts sooner.
 _LATER = {
-    "tools.diff": ("Diff", "diff"),
+    "tools.diff": ("Change", "Diff", "diff"),
     "tools.merge": ("merge",),
     "tools.metadata": ("set_metadata",),
     "tools.verify": ("Verification", "verify"),
@@ -24,7 +24,7 @@ _LATER = {
 
 if _typing.TYPE_CHECKING:
     from tensorkeep import adapters
-    from tensorkeep.tools.diff import Diff, diff
+    from tensorkeep.tools.diff import Change, Diff, diff
     from tensorkeep.tools.merge import merge
     from tensorkeep.tools.metadata import set_metadata
     from tensorkeep.tools.verify import Verification, verify
@@ -51,6 +51,7 @@ else:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Change",
     "Checkpoint",
     "ChecksumError",
     "Diff",
@@ -60,6 +61,7 @@ __all__ = [
     "RestoreError",
     "RestoreReport",
     "SaveResult",
+    "Sliced",
     "TensorInfo",
     "UnsupportedError",
     "Verification",

@@ -5,14 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
-from tensorkeep.checkpoint import Checkpoint, contents_of
+from tensorkeep.checkpoint import Checkpoint, transformed
 from tensorkeep.errors import listed, quoted
 from tensorkeep.tensor.base import Reindex, Tensor
-from tensorkeep.tensor.table import Entries, Entry
+from tensorkeep.tensor.table import Entries, Entry, Table
 from tensorkeep.transform.choice import compiled
-from tensorkeep.transform.names import collect
 
 __all__ = ["kinds_of", "layout"]
 
@@ -27,7 +26,8 @@ class _Form(NamedTuple):
     flipped: bool = False  # whether the spatial axes run backwards
 
 
-_FRAMEWORKS = ("pytorch", "flax", "keras", "burn")
+Layout = Literal["pytorch", "flax", "keras", "burn"]
+_FRAMEWORKS = get_args(Layout)
 _WEIGHT, _KERNEL = ("weight",), ("kernel",)
 _TABLE = {
     "linear": (_Form(_WEIGHT), _Form(_KERNEL, "10"), _Form(_KERNEL, "10"), _Form(_WEIGHT, "10")),
@@ -59,8 +59,8 @@ _Rules = list[tuple[re.Pattern[str], str]]
 
 
 def layout(
-    source: str, target: str, kinds: Mapping[Any, str] | None = None
-) -> Callable[[Checkpoint], Checkpoint]:
+    source: Layout, target: Layout, kinds: Mapping[Any, str] | None = None
+) -> Callable[[Checkpoint[Any]], Checkpoint[Any]]:
     """An adapter from one framework's names and axes to another's.
 
     source, target: "pytorch", "flax", "keras" or "burn".
@@ -95,15 +95,15 @@ def kinds_of(torch_module: Any) -> dict[str, str]:
     return kinds
 
 
-def _apply(source: int, target: int, rules: _Rules, checkpoint: Checkpoint) -> Checkpoint:
-    return Checkpoint(contents_of(checkpoint).then(_convert, source, target, rules))
+def _apply(source: int, target: int, rules: _Rules, checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
+    return transformed(checkpoint, _convert, source, target, rules)
 
 
-def _convert(entries: Entries, source: int, target: int, rules: _Rules) -> dict[str, Entry]:
+def _convert(entries: Table, source: int, target: int, rules: _Rules) -> Table:
     if source == target:
-        return dict(entries)
+        return entries
     kinds = _module_kinds(entries, _TABLE["norm"][source], rules)
-    pairs = []
+    changes: dict[str, list[tuple[str, Entry]]] = {}
     uncovered = []
     for name, entry in entries.items():
         module, dot, leaf = name.rpartition(".")
@@ -112,21 +112,19 @@ def _convert(entries: Entries, source: int, target: int, rules: _Rules) -> dict[
             old, new = _TABLE[kind][source], _TABLE[kind][target]
             if kind != "norm":
                 entry = entry.holding(_rearranged(entry.tensor, old, new, kind, name))
-            name = module + dot + new.names[old.names.index(leaf)]
+            changes[name] = [(module + dot + new.names[old.names.index(leaf)], entry)]
         elif kind != "keep":
             if leaf == "num_batches_tracked" and _FRAMEWORKS[source] == "pytorch":
-                continue
-            if len(entry.tensor.shape) > 1 and re.search("weight|kernel|^embeddings?$", leaf):
+                changes[name] = []
+            elif len(entry.tensor.shape) > 1 and re.search("weight|kernel|^embeddings?$", leaf):
                 uncovered.append(name)
-        pairs.append((name, entry))
     if uncovered:
         raise ValueError(
             "A shape cannot tell a linear layer from an embedding, and no rule in kinds= "
-            "covers these "
-            f"weights: {listed(uncovered, len(uncovered))}. Give each one's module a kind: "
-            f"{listed(_KINDS)}."
+            f"covers these weights: {listed(uncovered, len(uncovered))}. Give each one's module a "
+            f"kind: {listed(_KINDS)}."
         )
-    return collect(pairs)
+    return entries.replace(changes)
 
 
 def _module_kinds(entries: Entries, norm: _Form, rules: _Rules) -> dict[str, str | None]:

@@ -3,31 +3,81 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar, cast
 
+from tensorkeep import frameworks
 from tensorkeep.errors import quoted
 from tensorkeep.format import dtypes
-from tensorkeep.format.dtypes import Array, Shape
+from tensorkeep.format.dtypes import Array, DTypeLike, Shape
+from tensorkeep.storage import threads
+from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import Tensor, readable
-from tensorkeep.tensor.contents import Contents
-from tensorkeep.tensor.slicing import Sliced
-from tensorkeep.tensor.table import Entry, Table, TensorInfo, entry_of
+from tensorkeep.tensor.contents import Contents, Origin
+from tensorkeep.tensor.slicing import indexed, reshaped
+from tensorkeep.tensor.table import Table, TensorInfo, entry_of
 from tensorkeep.transform import names as naming
 from tensorkeep.transform import shapes, values
-from tensorkeep.transform.choice import Pattern, Where, choose, compiled
+from tensorkeep.transform.choice import Pattern, Where, choose, choose_some, compiled
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    T = typing_extensions.TypeVar("T", default=Array, covariant=True)
+else:
+    T = TypeVar("T", covariant=True)
 
 
-class Checkpoint(Mapping[str, Array]):
+class Delivery(NamedTuple):
+    """What a Checkpoint's reads give, and with how many threads at most."""
+
+    framework: str = "numpy"
+    device: Any = None
+    threads: int | None = None
+
+    def read(self, name: str, tensor: Tensor) -> Any:
+        if self == _PLAIN:
+            return loading.read(tensor)
+        return self.load(Table.of_tensors({name: tensor}))[name]
+
+    def load(self, table: Table) -> dict[str, Any]:
+        if self == _PLAIN:
+            return loading.load(table)
+        with threads.capped(self.threads):
+            if self.framework == "numpy":
+                return loading.load(table)
+            return frameworks.named(self.framework).load(table, self.device)
+
+
+_PLAIN = Delivery()
+
+
+class Sliced(Generic[T]):
+    """Index this to read part of a tensor."""
+
+    def __init__(self, tensor: Tensor, name: str, delivery: Delivery) -> None:
+        self._tensor = tensor
+        self._name = name
+        self._delivery = delivery
+        self.dtype = tensor.dtype
+        self.shape = tensor.shape
+
+    def __getitem__(self, index: Any) -> T:
+        part, shape = indexed(self._tensor, index, self._name)
+        return cast("T", reshaped(self._delivery.read(self._name, part), part.shape, shape))
+
+
+class Checkpoint(Mapping[str, T]):
     """Tensors by name, from `tensorkeep.open`.
 
     Each transform returns a new Checkpoint and reads no data. Patterns are regular expressions,
     matched with `re.search`; `where` is a pattern or a callable `(name, info) -> bool`.
     """
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Contents, delivery: Delivery = _PLAIN) -> None:
         if not isinstance(contents, Contents):
             raise TypeError("Make a Checkpoint with tensorkeep.open(source).")
         self._contents: Contents | None = contents
+        self._delivery = delivery
         self._aliases: Mapping[str, str] | None = None
 
     @property
@@ -37,11 +87,11 @@ class Checkpoint(Mapping[str, Array]):
     def _tensor(self, name: str) -> Tensor:
         return readable(entry_of(self._table, name).tensor)
 
-    def _then(self, step: Callable[..., dict[str, Entry]], *arguments: Any) -> Checkpoint:
-        return Checkpoint(contents_of(self).then(step, *arguments))
+    def _then(self, step: Callable[..., Table], *arguments: Any) -> Checkpoint[T]:
+        return Checkpoint(contents_of(self).then(step, *arguments), self._delivery)
 
-    def __getitem__(self, name: str) -> Array:
-        return self._tensor(name).array()
+    def __getitem__(self, name: str) -> T:
+        return cast("T", self._delivery.read(name, self._tensor(name)))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._table)
@@ -75,9 +125,9 @@ class Checkpoint(Mapping[str, Array]):
         return notebook.render(outline.outline(self.infos, self.aliases), self.metadata)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Checkpoint, (contents_of(self),)
+        return Checkpoint, (contents_of(self), self._delivery)
 
-    def __enter__(self) -> Checkpoint:
+    def __enter__(self) -> Checkpoint[T]:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -104,48 +154,61 @@ class Checkpoint(Mapping[str, Array]):
         """Name -> dtype, shape and size. Reads no data."""
         return _Infos(self._table)
 
-    def sliced(self, name: str) -> Sliced:
-        """`ckpt.sliced(name)[2:4]` reads only that part. It takes numpy's basic indexing."""
-        return Sliced(self._tensor(name), name)
+    def sliced(self, name: str) -> Sliced[T]:
+        """`ckpt.sliced(name)[2:4]` reads only that part. It takes basic indexing, or rows."""
+        return Sliced(self._tensor(name), name, self._delivery)
 
     def raw(self, name: str) -> memoryview:
         """The tensor's bytes as a safetensors file stores them."""
-        return self._tensor(name).raw().data
+        with threads.capped(self._delivery.threads):
+            return loading.read_bytes(self._tensor(name)).data
 
     def select(
         self, *patterns: Pattern, exclude: Pattern | Iterable[Pattern] = (), where: Where = None
-    ) -> Checkpoint:
+    ) -> Checkpoint[T]:
         """Keep the names that match any of `patterns` and `where`, and none of `exclude`."""
         excluded = (
             [exclude] if isinstance(exclude, str) or not isinstance(exclude, Iterable) else exclude
         )
         lists = [list(map(compiled, group)) for group in (patterns, excluded)]
-        return self._then(naming.select, *lists, choose(self._table, where))
+        return self._then(naming.select, *lists, choose_some(self._table, where))
 
-    def rename(self, *rules: naming.Rule, strict: bool = True) -> Checkpoint:
+    def rename(self, *rules: naming.Rule, strict: bool = True) -> Checkpoint[T]:
         """Apply `(pattern, re.sub template)` pairs or functions of the name, in order."""
-        return self._then(naming.rename, naming.resolve_rules(list(self), rules, strict))
+        old = contents_of(self)
+        renamings, names = naming.resolve_rules(old.table.columns.names, rules, strict)
+        # Not `_then`, which would work the names out again.
+        origin = Origin(Contents.then, (naming.rename, renamings), [old])
+        new = Contents(naming.renamed(old.table, names), old.metadata, origin, None, old.file)
+        return Checkpoint(new, self._delivery)
 
-    def renumber(self) -> Checkpoint:
+    def renumber(self) -> Checkpoint[T]:
         """Close the gaps in numbered modules: layers.0, layers.2 become layers.0, layers.1."""
         return self._then(naming.renumber)
 
-    def tie(self, name: str, target: str) -> Checkpoint:
+    def tie(self, name: str, target: str) -> Checkpoint[T]:
         """Add `name` as an alias of `target`."""
         return self._then(naming.tie, name, target)
 
     def cast(
-        self, floats: Any = None, *, ints: Any = None, where: Where = None, overflow: str = "error"
-    ) -> Checkpoint:
+        self,
+        floats: DTypeLike | None = None,
+        *,
+        ints: DTypeLike | None = None,
+        where: Where = None,
+        overflow: Literal["error", "saturate"] = "error",
+    ) -> Checkpoint[T]:
         """Convert floats, and integers. A value that does not fit raises when it is read."""
         if overflow not in ("error", "saturate"):
             raise ValueError(f"overflow must be 'error' or 'saturate', not {quoted(overflow)}.")
         if floats is None and ints is None:
             raise TypeError("cast needs a dtype for floats, for ints, or for both.")
         targets = values.cast_target(floats, "float"), values.cast_target(ints, "int")
-        return self._then(values.cast, *targets, choose(self._table, where), overflow == "saturate")
+        return self._then(
+            values.cast, *targets, choose_some(self._table, where), overflow == "saturate"
+        )
 
-    def transpose(self, where: Where, axes: Iterable[int] | None = None) -> Checkpoint:
+    def transpose(self, where: Where, axes: Iterable[int] | None = None) -> Checkpoint[T]:
         """Reorder the axes of the chosen tensors, as `np.transpose` does."""
         order = None if axes is None else tuple(axes)
         return self._then(shapes.transpose, choose(self._table, where), order)
@@ -155,32 +218,35 @@ class Checkpoint(Mapping[str, Array]):
         fn: Callable[[Array], Any],
         *,
         where: Where = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         shape: Iterable[int] | Callable[[Shape], Iterable[int]] | None = None,
-    ) -> Checkpoint:
-        """Pass each chosen tensor through `fn`. Declare `dtype` and `shape` if it changes them."""
+        concurrent: bool = False,
+    ) -> Checkpoint[T]:
+        """Pass each chosen tensor through `fn`. Declare `dtype` and `shape` if it changes them.
+
+        With `concurrent`, `fn` takes no lock, and may run on any thread beside other functions.
+        """
         if not callable(fn):
             raise TypeError(f"map needs a function, not {quoted(fn)}.")
-        choice = choose(self._table, where)
+        choice = choose_some(self._table, where)
         target = None if dtype is None else dtypes.resolve(dtype)
-        return self._then(
-            values.map_values, fn, choice, target, values.map_shapes(self._table, choice, shape)
-        )
+        new_shapes = values.map_shapes(self._table, choice, shape)
+        return self._then(values.map_values, fn, choice, target, new_shapes, concurrent)
 
     def split(
         self, name: str, into: Iterable[str] | Mapping[str, int], *, axis: int = 0
-    ) -> Checkpoint:
+    ) -> Checkpoint[T]:
         """Replace a tensor by its parts: `into` names equal parts, or maps names to sizes."""
         parts = dict(into) if isinstance(into, Mapping) else _names(into)
         return self._then(shapes.split, name, parts, axis)
 
-    def concat(self, names: Iterable[str], into: str, *, axis: int = 0) -> Checkpoint:
+    def concat(self, names: Iterable[str], into: str, *, axis: int = 0) -> Checkpoint[T]:
         """Replace tensors by one that joins them along `axis`."""
         return self._then(shapes.concat, _names(names), into, axis)
 
-    def adapt(self, *adapters: Callable[[Checkpoint], Checkpoint]) -> Checkpoint:
+    def adapt(self, *adapters: Callable[[Checkpoint[Any]], Checkpoint[Any]]) -> Checkpoint[T]:
         """Apply each adapter in turn. An adapter is any callable from Checkpoint to Checkpoint."""
-        result = Checkpoint(contents_of(self))
+        result: Checkpoint[T] = Checkpoint(contents_of(self), self._delivery)
         for adapter in adapters:
             result = adapter(result)
             if not isinstance(result, Checkpoint):
@@ -190,7 +256,17 @@ class Checkpoint(Mapping[str, Array]):
         return result
 
 
-def contents_of(checkpoint: Checkpoint) -> Contents:
+def delivery_of(source: object) -> Delivery:
+    return source._delivery if isinstance(source, Checkpoint) else _PLAIN
+
+
+def transformed(
+    checkpoint: Checkpoint[T], step: Callable[..., Table], *arguments: Any
+) -> Checkpoint[T]:
+    return checkpoint._then(step, *arguments)
+
+
+def contents_of(checkpoint: Checkpoint[Any]) -> Contents:
     contents = checkpoint._contents
     if contents is None:
         raise ValueError(

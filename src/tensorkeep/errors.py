@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -40,6 +43,15 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def redacted(text: str) -> str:
+    """Hide the passwords and query strings of URLs, which hold signatures and tokens."""
+    if "://" not in text:
+        return text
+    text = re.sub(r"(://[^/\s:@]*):[^/\s]*@", r"\1:***@", text)
+    text = re.sub(r"(https?://)[^/\s:@]+@", r"\1***@", text)
+    return re.sub(r"(://[^?'\"]*)\?(?!versionId=)[^\s'\"]*=[^\s'\"]*", r"\1?***", text)
+
+
 def quoted(value: object, limit: int = 200) -> str:
     """A repr that is short, however long a name or a JSON value the file holds."""
     text = repr(value[:limit] if isinstance(value, (str, list)) else value)
@@ -61,3 +73,12 @@ def suggestion(name: str, candidates: Iterable[str]) -> str:
     short = [other for other in islice(candidates, 2000) if len(other) < 200]
     near = get_close_matches(name[:200], short, n=1)
     return f" Did you mean {quoted(near[0])}?" if near else ""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn, from the first line outside this package."""
+    frame: Any = sys._getframe(1)
+    level = 2
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("tensorkeep."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

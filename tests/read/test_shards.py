@@ -9,7 +9,7 @@ import tensorkeep as tk
 
 INDEX = "model.safetensors.index.json"
 ONE, TWO = (f"model-0000{i}-of-00002.safetensors" for i in (1, 2))
-EXPECTED = {"w": W, "b": np.ones(2, "f4")}
+EXPECTED = {"w": W, "b": np.ones(2, "f4"), "extra": W + 1}
 
 
 def write_index(folder, weight_map, name=INDEX):

@@ -18,7 +18,7 @@ from tensorkeep.storage import kernel
 pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*fork")]
 
 CALLS = (
-    "open close write read preadv lseek fsync link replace unlink stat lstat fstat chmod mkdir "
+    "open close pwrite ftruncate read preadv lseek fsync link replace unlink stat lstat fstat chmod mkdir "
     "listdir dup"
 )
 OLD, NEW = ({f"t{i}": np.full(6, value + i, "f4") for i in range(4)} for value in (10, 20))
@@ -190,8 +190,8 @@ def test_a_mount_without_rename_takes_a_new_file_and_refuses_an_overwrite(tmp_pa
 
 @pytest.mark.parametrize("size", [None, 24])
 def test_short_writes_and_a_mount_without_fallocate(tmp_path, size, monkeypatch):
-    dest, write = prepare(tmp_path, size, size), os.write
-    monkeypatch.setattr(os, "write", lambda fd, data: write(fd, data[:5]))
+    dest, write = prepare(tmp_path, size, size), os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda fd, data, at: write(fd, data[:5], at))
     monkeypatch.setattr(
         kernel._libc, "fallocate", lambda *_: kernel.ctypes.set_errno(errno.EOPNOTSUPP) * 0 - 1
     )

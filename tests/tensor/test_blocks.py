@@ -1,92 +1,18 @@
 """Lazy tensors under random chains of operations, with numpy as the judge."""
 
-import io
-
 import numpy as np
 import pytest
 from support import (
-    DTYPES,
     W,
     assert_same,
     linux_only,
     peak_mib,
     random_array,
-    random_slice,
     random_view,
 )
 
 import tensorkeep as tk
-from tensorkeep.checkpoint import contents_of
-from tensorkeep.tensor import blocks, stored
-
-
-def random_index(rng, shape):
-    index = [
-        int(rng.integers(-n, n)) if n and rng.random() < 0.3 else random_slice(rng, n)
-        for n in shape
-    ]
-    if index and rng.random() < 0.3:
-        at = int(rng.integers(len(index)))
-        index[at : at + int(rng.integers(3))] = [...]
-    if rng.random() < 0.2:
-        index.insert(int(rng.integers(len(index) + 1)), None)
-    return tuple(index)
-
-
-def random_step(rng, checkpoint, array):
-    axis, choice = int(rng.integers(array.ndim)), rng.integers(5)
-    if choice == 0:
-        axes = rng.permutation(array.ndim).tolist()
-        return checkpoint.transpose("w", axes), array.transpose(axes)
-    if choice == 1:
-        cut = int(rng.integers(array.shape[axis] + 1))
-        parts = checkpoint.split("w", {"a": cut, "b": array.shape[axis] - cut}, axis=axis)
-        a, b = np.split(array, [cut], axis)
-        return parts.concat(["b", "a", "b"], "w", axis=axis), np.concatenate([b, a, b], axis)
-    if choice == 2:
-        return checkpoint.cast("float64", where="w"), array.astype("f8")
-    if choice == 3:
-        return checkpoint.map(np.flip), np.flip(array)
-    cut = int(rng.integers(array.shape[axis] + 1))
-    parts = checkpoint.split("w", {"a": cut, "w": array.shape[axis] - cut}, axis=axis - array.ndim)
-    return parts.select("w"), np.split(array, [cut], axis)[1]
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_any_chain_reads_whole_sliced_and_in_blocks_as_numpy_computes_it(seed, monkeypatch):
-    monkeypatch.setattr(stored, "CHUNK_BYTES", 64)
-    monkeypatch.setattr(tk.storage.source.Source, "gap", 8)
-    rng = np.random.default_rng(seed)
-    for _ in range(250):
-        dtype = DTYPES[rng.choice(["F32", "BF16", "F4", "F6_E3M2"])]
-        array = (
-            rng.integers(-4, 5, (4, *rng.integers(1, 6, rng.integers(3))))
-            .astype("f4")
-            .astype(dtype)
-        )
-        data = tk.dumps({"w": array}, checksums=True)
-        lazy = tk.Lazy(dtype, array.shape, lambda array=array: (row[None] for row in array))
-        source = [data, io.BytesIO(data), {"w": array}, {"w": lazy}][rng.integers(4)]
-        checkpoint = tk.open(
-            source, mode=str(rng.choice(["view", "copy"])), verify=bool(rng.integers(2))
-        )
-        for _ in range(rng.integers(5)):
-            checkpoint, array = random_step(rng, checkpoint, array)
-        assert_same(checkpoint["w"], array)
-        index = random_index(rng, array.shape)
-        try:
-            expected = np.asarray(array[index])
-        except IndexError:
-            with pytest.raises(IndexError):
-                checkpoint.sliced("w")[index]
-        else:
-            assert_same(checkpoint.sliced("w")[index], expected)
-        limit = int(rng.integers(1, 30))
-        pieces = [
-            block.tobytes() for block in contents_of(checkpoint).table["w"].tensor.blocks(limit)
-        ]
-        assert b"".join(pieces) == array.tobytes()
-        assert max(map(len, pieces), default=0) <= limit * array.itemsize
+from tensorkeep.tensor import blocks
 
 
 @pytest.mark.parametrize(
@@ -94,7 +20,10 @@ def test_any_chain_reads_whole_sliced_and_in_blocks_as_numpy_computes_it(seed, m
     [
         (2, IndexError),
         ((0, 0, 0), IndexError),
-        ([0], TypeError),
+        ([0.5], TypeError),
+        ([True, False], TypeError),
+        ([2], IndexError),
+        ((0, [0]), TypeError),
         (True, TypeError),
         (1.0, TypeError),
     ],

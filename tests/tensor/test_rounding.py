@@ -6,7 +6,7 @@ from support import DTYPES, W, assert_same, random_array
 
 import tensorkeep as tk
 from tensorkeep.format import dtypes
-from tensorkeep.tensor.rounding import Converter
+from tensorkeep.tensor.rounding import Cast
 
 NARROW = [code for code in DTYPES if code.startswith(("BF", "F16", "F8", "F6_", "F4"))]
 INTS = [code for code in DTYPES if code[0] in "UI"]
@@ -105,7 +105,7 @@ def test_the_fast_range_check_agrees_with_the_careful_one():
     for _ in range(3000):
         source, target = rng.choice(floats if rng.random() < 0.8 else INTS, 2, replace=False)
         values = random_array(rng, source, (int(rng.integers(1, 4)),))
-        converter = Converter(dtypes.BY_CODE[target], bool(rng.integers(2)), "w")
+        converter = Cast(dtypes.BY_CODE[target], bool(rng.integers(2)), "w")
         results = []
         for convert in (converter.convert, converter.convert_carefully):
             out = np.empty(values.shape, DTYPES[target])

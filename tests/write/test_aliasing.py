@@ -3,7 +3,7 @@ import pytest
 from support import DTYPES, WHOLE_BYTE, W, assert_same, header_of, random_array, random_view
 
 import tensorkeep as tk
-from tensorkeep.write import aliasing, intake
+from tensorkeep.write import intake
 
 
 def aliases(tensors, **options):
@@ -85,9 +85,11 @@ def test_the_fast_tie_search_agrees_with_the_plain_one():
     rng, taken = np.random.default_rng(1), 0
     for _ in range(500):
         batch = intake.take_in(random_family(rng, ["F32"]))
-        if aliasing.surely_untied(batch.items):
+        if batch.surely_untied():
             taken += 1
-            assert not aliasing.ties_by_key(batch)
+            assert len(
+                {k for k, s in zip(batch.keys_by_row(), batch.columns.specs, strict=True) if s.size}
+            ) == sum(bool(s.size) for s in batch.columns.specs)
     assert 30 < taken < 470
 
 

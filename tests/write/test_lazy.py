@@ -3,14 +3,9 @@ import os
 
 import numpy as np
 import pytest
-from support import DTYPES, W, assert_same, random_array
+from support import DTYPES, Unseekable, W, assert_same, random_array
 
 import tensorkeep as tk
-
-
-class Unseekable(io.BytesIO):
-    def seekable(self):
-        return False
 
 
 def test_lazy_takes_an_array_or_row_blocks_in_a_reused_buffer():

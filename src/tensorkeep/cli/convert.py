@@ -13,7 +13,7 @@ from tensorkeep.cli.terminal import progress_bar, say, say_table
 from tensorkeep.display.outline import counted, human_size
 from tensorkeep.errors import listed, quoted
 from tensorkeep.format import index, skeleton
-from tensorkeep.storage.locate import locate
+from tensorkeep.storage.local import locate
 from tensorkeep.write.plan import plan, shard_bytes
 
 
@@ -90,8 +90,9 @@ def run(args: argparse.Namespace) -> int:
             ".safetensors."
         )
     shard_size = shard_bytes(args.max_shard_size)
+    naming = index.Naming.checked(args.stem, args.variant) if shard_size else None
     if not args.force and not args.dry_run:
-        _refuse_overwrite(args.dest, shard_size is not None)
+        _refuse_overwrite(args.dest, naming)
     opened = sources.open_all(args.sources, args)
     merged = opened[0] if len(opened) == 1 else tk.merge(*opened, on_conflict=args.on_conflict)
     result = _transformed(merged, args)
@@ -107,6 +108,8 @@ def run(args: argparse.Namespace) -> int:
                 max_shard_size=shard_size,
                 checksums=args.checksums,
                 progress=report,
+                stem=args.stem if naming else None,
+                variant=args.variant if naming else None,
             )
         say(
             f"Wrote {counted(len(result), 'tensor')} to {args.dest}: "
@@ -124,15 +127,11 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _refuse_overwrite(dest: str, sharded: bool) -> None:
+def _refuse_overwrite(dest: str, naming: index.Naming | None) -> None:
     location = locate(dest)
     try:
-        if sharded:
-            taken = any(
-                name in (index.SINGLE, index.INDEX)
-                or (name.startswith("model-") and index.looks_like_shard(name))
-                for name in location.names()
-            )
+        if naming:
+            taken = any(map(naming.owns, location.names()))
         else:
             taken = os.path.islink(dest) or location.open("copy") is not None
     except FileNotFoundError:
@@ -143,7 +142,7 @@ def _refuse_overwrite(dest: str, sharded: bool) -> None:
         ) from None
     if taken:
         raise ValueError(
-            f"{dest} {'holds a checkpoint' if sharded else 'exists'} already. Pass --force to "
+            f"{dest} {'holds a checkpoint' if naming else 'exists'} already. Pass --force to "
             "overwrite it."
         )
 

@@ -77,7 +77,7 @@ def _measure_all(checkpoint: tk.Checkpoint) -> dict[str, Stats]:
     tensors = {
         name: entry.tensor
         for name, entry in contents_of(checkpoint).table.items()
-        if entry.tensor.spec.type.bits
+        if entry.tensor.spec.element.bits
     }
     distinct = {tensor.key(): tensor for tensor in tensors.values()}
     done, total = 0, sum(tensor.spec.nbytes for tensor in distinct.values())

@@ -48,7 +48,9 @@ def run(args: argparse.Namespace) -> int:
         metadata[key] = value
     if args.set or args.delete:
         with progress_bar("writing") as report:
-            tk.set_metadata(args.source, metadata, progress=report)
+            tk.set_metadata(
+                args.source, metadata, progress=report, stem=args.stem, variant=args.variant
+            )
     for key, value in sorted(metadata.items()):
         say(f"{key}={value}")
     return 0

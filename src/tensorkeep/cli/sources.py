@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import sys
+from typing import Any
 
 import tensorkeep as tk
-from tensorkeep.read.opener import FlatSourceError
+from tensorkeep.read.subtree import FlatSourceError
+from tensorkeep.storage.local import locate
 
 HELP = (
     "a safetensors, PyTorch or numpy file, a shard index, a folder, a URL, or - for standard input"
@@ -19,25 +21,45 @@ def add_arguments(parser: argparse.ArgumentParser, root: bool = True) -> None:
             "--root",
             action="append",
             metavar="KEY",
-            help="take this part of a nested PyTorch file; repeat to go deeper",
+            help="take this part of nested state; repeat to go deeper",
         )
+    parser.add_argument(
+        "--stem", help="which of a folder's checkpoints, such as diffusion_pytorch_model"
+    )
+    parser.add_argument("--variant", help="which variant in a folder, such as fp16")
     parser.add_argument(
         "--repair",
         action="store_true",
-        help="accept unused bytes, NUL padding and names that share a range",
+        help="accept a sloppy file or index, as its error says",
     )
 
 
+def options(name: str, args: argparse.Namespace) -> Any:
+    """--stem and --variant apply to the folders among the sources."""
+    chosen = (args.stem or args.variant) and is_folder(name)
+    return {"strict": not args.repair} | (
+        {"stem": args.stem, "variant": args.variant} if chosen else {}
+    )
+
+
+def is_folder(name: str) -> bool:
+    try:
+        return name != "-" and not locate(name).open("copy")
+    except IsADirectoryError:
+        return True
+
+
 def open_all(names: list[str], args: argparse.Namespace) -> list[tk.Checkpoint]:
-    """--root applies to the PyTorch files among the sources, and there must be one."""
+    """--root applies to the nested sources among them, and there must be one."""
     opened = []
     refusals = []
-    for given in map(source, names):
+    for name in names:
+        given, own = source(name), options(name, args)
         try:
-            opened.append(tk.open(given, root=getattr(args, "root", None), strict=not args.repair))
+            opened.append(tk.open(given, root=getattr(args, "root", None), **own))
         except FlatSourceError as error:
             refusals.append(error)
-            opened.append(tk.open(given, strict=not args.repair))
+            opened.append(tk.open(given, **own))
     if len(refusals) == len(names):
         raise refusals[0]
     return opened

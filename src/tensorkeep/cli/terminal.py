@@ -98,7 +98,13 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
             pass
         else:
             bar = tqdm(
-                desc=label, unit="B", unit_scale=True, unit_divisor=1024, delay=0.3, leave=False
+                desc=label,
+                unit="B",
+                unit_scale=True,
+                unit_divisor=1024,
+                delay=0.3,
+                leave=False,
+                miniters=1,
             )
 
     def report(done: int, total: int) -> None:

@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
 def _verify(name: str, args: argparse.Namespace) -> int:
     try:
         with progress_bar("checking") as report:
-            result = tk.verify(sources.source(name), progress=report, strict=not args.repair)
+            result = tk.verify(sources.source(name), progress=report, **sources.options(name, args))
     except OSError as error:  # one missing file should not hide the state of the others
         say(f"tensorkeep: error: {describe(error)}", error=True)
         return 2

@@ -10,10 +10,7 @@ import numpy as np
 
 from tensorkeep.compat._errors import SafetensorError
 from tensorkeep.errors import quoted
-from tensorkeep.format.dtypes import BY_NAME, Array, Spec
-from tensorkeep.tensor.base import Tensor
-from tensorkeep.tensor.columns import ColumnTable
-from tensorkeep.tensor.frameworks import to_torch, torch_layout
+from tensorkeep.format.dtypes import BY_NAME, Array
 
 _BF16 = BY_NAME["bfloat16"].numpy
 
@@ -25,39 +22,6 @@ class Framework(NamedTuple):
 
     def imported(self) -> Any:
         return np if self.module == "numpy" else importlib.import_module(self.module)
-
-
-def _torch_dtype(torch: Any, spec: Spec) -> tuple[Any, tuple[int, ...]]:
-    layout = torch_layout(spec)
-    if layout is None or not hasattr(torch, layout[0]):
-        raise SafetensorError(
-            f"torch has no type for a tensor of {spec}. Read it with the numpy framework."
-        )
-    return getattr(torch, layout[0]), layout[1]
-
-
-def torch_tensors(
-    torch: Any, table: ColumnTable, names: list[str] | None, device: Any
-) -> list[Any]:
-    """The named tensors, or all: views of the map if there is one, else copies of the bytes."""
-    header, source = table.header, table.source
-    rows = range(len(header.names)) if names is None else [table.rows[name] for name in names]
-    layouts = {spec: _torch_dtype(torch, spec) for spec in {header.specs[row] for row in rows}}
-    mapped = source.view(0, source.size)
-    data = table.raw_copies(rows) if mapped is None else []
-    tensors = []
-    for i, row in enumerate(rows):
-        spec = header.specs[row]
-        buffer, offset = (
-            (data[i], 0) if mapped is None else (mapped, header.data_start + header.begins[row])
-        )
-        tensors.append(to_torch(torch, buffer, offset, spec.nbytes, *layouts[spec]))
-    return tensors if device == "cpu" else [tensor.to(device) for tensor in tensors]
-
-
-def torch_copy(torch: Any, tensor: Tensor, shape: tuple[int, ...]) -> Any:
-    layout = _torch_dtype(torch, Spec(tensor.spec.type, shape))
-    return to_torch(torch, tensor.raw(), 0, tensor.spec.nbytes, *layout)
 
 
 def _to_mlx(mlx: Any, array: Array, device: Any) -> Any:

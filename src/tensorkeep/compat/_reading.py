@@ -7,64 +7,66 @@ import os
 import re
 from typing import Any
 
+from tensorkeep import frameworks
 from tensorkeep.compat import _frameworks
 from tensorkeep.compat._errors import SafetensorError, require, translated
 from tensorkeep.compat._frameworks import PADDLE, TORCH, Framework
-from tensorkeep.errors import FormatError, quoted, suggestion
+from tensorkeep.errors import FormatError, UnsupportedError, quoted, suggestion
 from tensorkeep.format import sniff
 from tensorkeep.format.dtypes import Shape
-from tensorkeep.read.safetensors import prefix_of, read_table
+from tensorkeep.format.header import Header
+from tensorkeep.read.formats import Probe
+from tensorkeep.read.safetensors import read_stored
 from tensorkeep.storage.files import open_file
 from tensorkeep.storage.source import Buffer, Source
-from tensorkeep.tensor.columns import ColumnTable
-from tensorkeep.tensor.slicing import parse_index
+from tensorkeep.tensor import loading
+from tensorkeep.tensor.base import Tensor
+from tensorkeep.tensor.slicing import parse_index, reshaped
+from tensorkeep.tensor.table import Table
 
 _DEVICES = "cpu|mps|(cuda|npu|xpu|xla|mlu|musa|hpu)(:.*)?"
 
 
-def _table(source: Source) -> ColumnTable:
-    prefix = prefix_of(source)
-    container = sniff.container(prefix)
-    if container not in ("safetensors", None):
-        kind = {"index": "JSON", "npy": "a numpy file"}.get(
-            str(container), "a PyTorch or .npz file"
-        )
+def _stored(source: Source) -> tuple[Table, Header]:
+    probe = Probe(source)
+    if probe.container not in ("safetensors", None):
+        kinds = {"index": "JSON", "npy": "a numpy file", "pickle": "a pickle"}
         raise SafetensorError(
-            f"{source.label} is {kind}, not safetensors. tensorkeep.load reads checkpoints of "
-            "that kind."
+            f"{source.label} is {kinds.get(str(probe.container), 'a PyTorch or .npz file')}, not "
+            "safetensors. tensorkeep.load reads checkpoints of that kind."
         )
-    if container is None and (mistake := sniff.mistake(prefix)):
+    if probe.container is None and (mistake := sniff.mistake(probe.prefix)):
         raise SafetensorError(f"{source.label} {mistake}")
     try:
-        return read_table(source, prefix=prefix)
+        return read_stored(probe)
     except FormatError as error:
         raise translated(error) from None
 
 
-def _bytes_table(data: bytes) -> ColumnTable:
+def _buffer(data: bytes) -> Source:
     require(data, bytes, "The data")
-    return _table(Buffer(data, "copy"))
+    return Buffer(data, "copy")
 
 
 def deserialize(bytes: bytes) -> list[tuple[str, dict[str, Any]]]:
     """Each tensor's name with its dtype code, shape and data."""
-    table = _bytes_table(bytes)
-    view = memoryview(bytes)[table.header.data_start :]
+    header = _stored(_buffer(bytes))[1]
+    view = memoryview(bytes)[header.data_start :]
     return [
         (
             name,
             {
-                "dtype": spec.type.code,
+                "dtype": spec.element.code,
                 "shape": list(spec.shape),
                 "data": bytearray(view[begin : begin + spec.nbytes]),
             },
         )
-        for name, spec, begin in zip(*table.header[1:4], strict=True)
+        for name, spec, begin in zip(header.names, header.specs, header.begins, strict=True)
     ]
 
 
 def load(data: bytes, framework: Framework, device: Any = "cpu") -> dict[str, Any]:
-    return _File(_bytes_table(data), framework, device).tensors()
+    return _File(_buffer(data), framework, device).tensors()
 
 
 def _device(device: Any, framework: Framework) -> Any:
@@ -89,43 +91,59 @@ def _device(device: Any, framework: Framework) -> Any:
 
 
 class _File:
-    """A table, read as one framework's tensors on one device."""
+    """A file's stored tensors, read as one framework's on one device."""
 
-    def __init__(self, table: ColumnTable, framework: Framework, device: Any) -> None:
-        self.table = table
+    def __init__(self, source: Source, framework: Framework, device: Any) -> None:
+        self.source = source
+        self.table, self.header = _stored(source)
         self._framework = framework
         self._module = framework.imported()
         self._device = device
+        self._torch = frameworks.named("torch") if framework is TORCH else None
 
-    def tensors(self) -> dict[str, Any]:
-        if self._framework is TORCH:
-            tensors = _frameworks.torch_tensors(self._module, self.table, None, self._device)
-            return dict(zip(self.table.header.names, tensors, strict=True))
-        arrays = self.table.arrays()
+    def _read(self, table: Table, device: Any) -> list[Any]:
+        if self._torch:
+            try:
+                self._torch.check(table)
+            except UnsupportedError as error:
+                raise translated(error) from None
+            return self._torch.tensors(table, self._torch.device(device))
+        arrays = loading.copies_of(table)
         if self._framework is not _frameworks.NUMPY:
-            for name, array in arrays.items():
-                arrays[name] = self._framework.from_numpy(self._module, array, self._device)
+            for i, array in enumerate(arrays):
+                arrays[i] = self._framework.from_numpy(self._module, array, device)
         return arrays
 
+    def _read_one(self, name: str, tensor: Tensor, device: Any) -> Any:
+        if not self._torch:
+            return self._framework.from_numpy(self._module, loading.read(tensor), device)
+        view = self._torch.view(tensor) if device == "cpu" else None
+        return self._read(Table.of_tensors({name: tensor}), device)[0] if view is None else view
+
+    def tensors(self) -> dict[str, Any]:
+        return dict(zip(self.header.names, self._read(self.table, self._device), strict=True))
+
     def tensor(self, name: str) -> Any:
-        if self._framework is TORCH:
-            return _frameworks.torch_tensors(self._module, self.table, [name], self._device)[0]
-        return self._framework.from_numpy(self._module, self.table.copy_of(name), self._device)
+        return self._read_one(name, self.table[name].tensor, self._device)
 
     def part(self, name: str, index: Any) -> Any:
-        if self._framework is TORCH and self.table.source.mode == "writable":
+        whole = self.table[name].tensor
+        if self._torch and self.source.mode == "writable":
+            if index is ...:
+                return self._read_one(name, whole, self._device)
             # As in the reference, torch itself indexes a mapped tensor, by its own rules.
-            part = _frameworks.torch_tensors(self._module, self.table, [name], "cpu")[0][index]
+            part = self._read_one(name, whole, "cpu")[index]
             return part if self._device == "cpu" else part.to(self._device)
-        whole = self.table.stored(name)
         try:
             how, shape = parse_index(_checked(index, whole.shape), whole.shape, name)
         except IndexError as error:
             raise translated(error) from None
-        part = whole.reindex(how)
-        if self._framework is TORCH:
-            return _frameworks.torch_copy(self._module, part, shape).to(self._device)
-        return self._framework.from_numpy(self._module, part.copy().reshape(shape), self._device)
+        if self._torch:
+            return reshaped(
+                self._read_one(name, whole.reindex(how), self._device), how.shape, shape
+            )
+        array = loading.read(whole.reindex(how)).reshape(shape)
+        return self._framework.from_numpy(self._module, array, self._device)
 
 
 def _checked(index: Any, shape: Shape) -> tuple[Any, ...]:
@@ -163,13 +181,13 @@ class PySafeSlice:
     def __init__(self, file: _File, name: str) -> None:
         self._file = file
         self._name = name
-        self._spec = file.table.header.specs[file.table.rows[name]]
+        self._spec = file.header.specs[file.table.rows[name]]
 
     def get_shape(self) -> list[int]:
         return list(self._spec.shape)
 
     def get_dtype(self) -> str:
-        return self._spec.type.code
+        return self._spec.element.code
 
     def __getitem__(self, index: Any) -> Any:
         return self._file.part(self._name, index)
@@ -196,7 +214,7 @@ class safe_open:
         device = _device(device, found)
         # The reference gives other frameworks a fresh copy on each read, as plain reads do.
         source = open_file(path, "writable" if found is TORCH and backend == "mmap" else "copy")
-        self._file: _File | None = _File(_table(source), found, device)
+        self._file: _File | None = _File(source, found, device)
 
     def _open(self) -> _File:
         if self._file is None:
@@ -208,19 +226,18 @@ class safe_open:
         require(name, str, "name")
         if name not in file.table.rows:
             raise SafetensorError(
-                f"{file.table.source.label} has no tensor "
-                f"{quoted(name)}.{suggestion(name, file.table)}"
+                f"{file.source.label} has no tensor {quoted(name)}.{suggestion(name, file.table)}"
             )
         return file
 
     def keys(self) -> list[str]:
-        return sorted(self._open().table.header.names)
+        return sorted(self._open().header.names)
 
     def offset_keys(self) -> list[str]:
-        return list(self._open().table.header.names)
+        return list(self._open().header.names)
 
     def metadata(self) -> dict[str, str] | None:
-        metadata = self._open().table.header.metadata
+        metadata = self._open().header.metadata
         return None if metadata is None else dict(metadata)
 
     def get_tensor(self, name: str) -> Any:

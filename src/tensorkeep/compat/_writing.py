@@ -14,11 +14,9 @@ from tensorkeep.compat._errors import SafetensorError, require, translated
 from tensorkeep.compat._frameworks import NUMPY, Framework
 from tensorkeep.errors import quoted
 from tensorkeep.format import dtypes, records
-from tensorkeep.format.dtypes import Spec
+from tensorkeep.format.dtypes import Spec, unpaired, unsupported_dtype
 from tensorkeep.storage.local import LocalPath
 from tensorkeep.storage.source import Buffer
-from tensorkeep.tensor.frameworks import unpaired
-from tensorkeep.tensor.memory import unsupported_dtype
 from tensorkeep.tensor.stored import Stored
 from tensorkeep.write.intake import take_in
 from tensorkeep.write.plan import FilePlan
@@ -48,7 +46,7 @@ class TensorSpec:
 
     @property
     def dtype(self) -> str:
-        return self._spec.type.code
+        return self._spec.element.code
 
     @property
     def shape(self) -> list[int]:

@@ -38,15 +38,15 @@ class Columns(NamedTuple):
     ends: list[int]
 
 
-class _Specs(dict[str, Spec]):
+class _SpecsByText(dict[str, Spec]):
     def __missing__(self, kind: str) -> Spec:
         found = _KIND.fullmatch(kind)
         if not found:
             raise ValueError
         code, lengths = found.groups()
         spec = Spec(BY_CODE[code], tuple(map(int, lengths.split(","))) if lengths else ())
-        unusual = not 0 < spec.size < 1 << 28 or spec.type.bits < 8
-        if unusual and (shape_problem(spec.shape, spec.type) or not spec.fills_bytes()):
+        unusual = not 0 < spec.size < 1 << 28 or spec.element.bits < 8
+        if unusual and (shape_problem(spec.shape, spec.element) or not spec.fills_bytes()):
             raise ValueError
         self[kind] = spec
         return spec
@@ -92,7 +92,7 @@ def _entries(
     names: list[str] = []
     specs: list[Spec] = []
     edges = [0]
-    spec_of = _Specs().__getitem__
+    spec_of = _SpecsByText().__getitem__
     while position < last:
         stop = text.find(']},"', position + piece, last)
         stop = last if stop < 0 else stop + 2

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from math import prod
-from typing import Any
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -18,6 +18,14 @@ if sys.byteorder != "little":
 
 Array = np.ndarray[Any, Any]
 Shape = tuple[int, ...]
+
+
+class _TorchDType(Protocol):
+    @property
+    def is_floating_point(self) -> bool: ...
+
+
+DTypeLike = str | np.dtype[Any] | type | _TorchDType
 
 
 class DType:
@@ -67,7 +75,7 @@ BY_CODE = {row[0]: DType(rank, *row) for rank, row in enumerate(_ROWS)}
 BY_NUMPY = {dtype.numpy: dtype for dtype in BY_CODE.values()}
 BY_NAME = {dtype.name: dtype for dtype in BY_CODE.values()}
 _NICKNAMES = {"bf16": "BF16", "fp16": "F16", "fp32": "F32", "fp64": "F64"}
-F4 = BY_CODE["F4"]
+F4, U8 = BY_CODE["F4"], BY_CODE["U8"]
 PACKED = frozenset(dtype for dtype in BY_CODE.values() if dtype.bits < 8)
 # torch shares numpy's names, but holds F4 in pairs and has no F6.
 BY_TORCH_NAME = {n: d for n, d in BY_NAME.items() if d.bits >= 8} | {"float4_e2m1fn_x2": F4}
@@ -101,25 +109,37 @@ def resolve(dtype: Any) -> DType:
 
 
 class Spec:
-    """A type and a logical shape. Tensors that are alike share one, which keeps headers cheap."""
+    """An element type and a logical shape. Tensors that are alike share one, to save time."""
 
-    __slots__ = ("dtype", "nbytes", "shape", "size", "type")
+    __slots__ = ("dtype", "element", "nbytes", "shape", "size")
 
-    def __init__(self, type: DType, shape: Shape) -> None:
-        self.type = type
-        self.dtype = type.numpy
+    def __init__(self, element: DType, shape: Shape) -> None:
+        self.element = element
+        self.dtype = element.numpy
         self.shape = shape
         self.size = size = prod(shape)
-        self.nbytes = (size * type.bits + 7) >> 3
+        self.nbytes = (size * element.bits + 7) >> 3
 
     def fills_bytes(self) -> bool:
-        return self.size * self.type.bits % 8 == 0
+        return self.size * self.element.bits % 8 == 0
 
     def __str__(self) -> str:
-        return f"{self.type.code} {list(self.shape)}"
+        return f"{self.element.code} {list(self.shape)}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Spec, (self.type, self.shape)
+        return Spec, (self.element, self.shape)
+
+
+def unpaired(element: DType, shape: Shape) -> Shape:
+    """The logical shape of a torch tensor. Its F4 holds two values in each element."""
+    return (*shape[:-1], shape[-1] * 2) if element is F4 and shape else shape
+
+
+def unsupported_dtype(name: str, dtype: Any) -> TypeError:
+    return TypeError(
+        f"Tensor {quoted(name)} has the dtype {dtype}, which safetensors cannot hold. "
+        f"Convert it to one of: {', '.join(BY_NAME)}."
+    )
 
 
 def shape_problem(shape: Any, dtype: DType) -> str | None:

@@ -113,7 +113,7 @@ def _add_entry(columns: Columns, entry: Any) -> str | None:
         return problem
     spec = Spec(BY_CODE[code], tuple(shape))
     if not spec.fills_bytes():
-        return f"is {spec}, whose {spec.size * spec.type.bits:,} bits do not fill whole bytes"
+        return f"is {spec}, whose {spec.size * spec.element.bits:,} bits do not fill whole bytes"
     if not isinstance(offsets, list) or list(map(type, offsets)) != [int, int] or min(offsets) < 0:
         return f"has the data_offsets {quoted(offsets)}, which are not two whole numbers"
     columns.specs.append(spec)
@@ -177,7 +177,7 @@ def encode(
 ) -> bytes:
     """The length, header and padding for tensors that lie in the given order."""
     middle = {
-        s: f':{{"dtype":"{s.type.code}","shape":[{",".join(map(str, s.shape))}],"data_offsets":['
+        s: f':{{"dtype":"{s.element.code}","shape":[{",".join(map(str, s.shape))}],"data_offsets":['
         for s in set(specs)
     }
     edges = list(map(str, accumulate(map(NBYTES, specs), initial=0)))

@@ -115,16 +115,16 @@ def check_aliases(
         view = None
         if isinstance(entry, dict):
             view = _view(entry, base, name, label)
-            expanded += Spec(base.type, view.shape).nbytes
+            expanded += Spec(base.element, view.shape).nbytes
         aliases[name] = Alias(target, view)
     limits.check_expansion(expanded, file_size, label)
     return aliases
 
 
 def _view(entry: dict[str, Any], base: Spec, name: str, label: str) -> View:
-    problem = shape_problem(entry.get("shape"), base.type)
+    problem = shape_problem(entry.get("shape"), base.element)
     if not problem:
-        spec = Spec(base.type, tuple(entry["shape"]))
+        spec = Spec(base.element, tuple(entry["shape"]))
         if spec.size > base.size:
             problem = f"has {spec.size:,} elements, more than the {base.size:,} of its base"
         elif fits(entry.get("offset"), spec.shape, entry.get("strides"), base.size):

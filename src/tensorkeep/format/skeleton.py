@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tensorkeep.errors import quoted
+from tensorkeep.errors import FormatError, quoted
 from tensorkeep.format import jsontext, limits, records
 
 
@@ -45,6 +45,13 @@ def walk(node: Any, path: str | None = None) -> Iterator[tuple[str | None, Any]]
     yield path, node
     for key, child in children(node) or ():
         yield from walk(child, join(path, key))
+
+
+def disagreement(problem: str) -> FormatError:
+    return FormatError(
+        f"The checkpoint's tree record {problem}. If this is one shard, open its folder; if another "
+        "library changed the tensors, use tk.unflatten(tk.load(source))."
+    )
 
 
 def encode(skeleton: Any) -> str:

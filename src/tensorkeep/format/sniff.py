@@ -8,6 +8,11 @@ from tensorkeep.format import limits
 PREFIX_BYTES = 512
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 
+UNPACKED = (
+    "is a PyTorch file that was unpacked, as programs do with what looks like a zip archive. Open "
+    "the original file, or zip the folder that holds data.pkl again, with the folder itself inside."
+)
+
 # What people download or name by mistake, and the way out.
 _MISTAKES = (
     (b"version https://git-lfs", "is a Git LFS pointer, not the weights. Run `git lfs pull`."),
@@ -76,6 +81,23 @@ def mistake(prefix: bytes) -> str | None:
             "its first character."
         )
     return None
+
+
+def resemblance(data: bytes) -> str:
+    """What stray bytes look like."""
+    kinds = {
+        "zip": "another zip archive",
+        "legacy": "another PyTorch file",
+        "npy": "a numpy array",
+        "safetensors": "a safetensors file",
+    }
+    if not data.strip(b"\0"):
+        return "padding of zeros"
+    if kind := kinds.get(str(container(data)) if len(data) > 8 else ""):
+        return kind
+    if data[:1] == b"\x80" and data[1:2] in (b"\2", b"\3", b"\4", b"\5"):
+        return "a pickle"
+    return f"{'text' if data.isascii() else 'other data'} ({quoted(data[:24])})"
 
 
 def _text(prefix: bytes) -> bytes:

@@ -1,55 +1,172 @@
-"""Which file a folder stands for."""
+"""Which file a folder stands for. Where the names leave a choice, that is an error."""
 
 from __future__ import annotations
 
 import errno
+import re
+from contextlib import suppress
+from typing import NamedTuple
 
-from tensorkeep.errors import FormatError, listed
-from tensorkeep.format import index
+from tensorkeep.errors import Error, FormatError, listed, quoted
+from tensorkeep.format import index, sniff
+from tensorkeep.read.formats import FORMATS, Options, Probe
+from tensorkeep.read.shards import weight_map
 from tensorkeep.storage.location import Location
 
-_EXTENSIONS = {
-    "safetensors": (".safetensors",),
-    "pytorch": (".pt", ".pth", ".bin", ".ckpt"),
-    "numpy": (".npz", ".npy"),
-}
+DISTRIBUTED_METADATA = ".metadata"
+RANK_FILE = re.compile(r"shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors")
+
+# What transformers' Trainer and accelerate write beside the weights.
+_SIDE_FILE = re.compile(
+    r"(rank\d+-of-\d+-)?(optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args"
+    r"|custom_checkpoint|dl_state_dict)([-_]\d+)*(\.\w+)?"
+)
+# After these stems a dot begins a variant. After any other, it may be part of a version.
+_STEMS_WITH_VARIANTS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")
+_INDEX = re.compile(r"(.+)(\.\w+)\.index(\.[^.]+)?\.json", re.IGNORECASE)
+_NEVER_WEIGHTS = (".json", ".txt", ".md", ".py", ".yaml", ".yml", ".distcp", ".zip", ".keras")
+_MOST_SNIFFED = 64
 
 
-def pick(folder: Location, format: str | None) -> Location:
-    everything = sorted(folder.names())
-    names = [
-        name for name in everything if not name.startswith(".") and name != "training_args.bin"
-    ]
-    extensions = _EXTENSIONS[format] if format else sum(_EXTENSIONS.values(), ())
-    files = [name for name in names if name.lower().endswith(extensions)]
-    indexes = [
-        name
-        for name in names
-        if name.lower().endswith(tuple(e + ".index.json" for e in extensions))
-    ]
-    shards = [name for name in files if index.looks_like_shard(name)]
-    for usual in (index.SINGLE, index.INDEX):
-        found = [name for name in files + indexes if name.lower() == usual]
-        if found:
-            return folder.child(usual if usual in found else found[0])
-    indexed = tuple("." + name.lower().split(".")[-3] for name in indexes)
-    orphans = [name for name in shards if not name.lower().endswith(indexed)]
+class _File(NamedTuple):
+    name: str
+    base: str  # the whole stem, with the variant if there is one
+    extension: str
+    kind: str  # "index", "shard" or "single"
+
+
+def _parsed(name: str) -> _File:
+    if found := _INDEX.fullmatch(name):
+        return _File(name, found[1] + (found[3] or ""), found[2].lower(), "index")
+    base, dot, extension = index.without_number(name).rpartition(".")
+    kind = "single" if index.shard_count(name) in (None, 1) else "shard"
+    return _File(name, base if dot else name, (dot + extension).lower() if dot else "", kind)
+
+
+def is_index(name: str) -> bool:
+    return _INDEX.fullmatch(name) is not None
+
+
+def pick(folder: Location, everything: list[str], options: Options) -> str:
+    """The name of a checkpoint file or index among `everything`, the folder's sorted names."""
+    files = [_parsed(name) for name in everything if not name.startswith(".")]
+    if options.stem is None:
+        files = [file for file in files if not _SIDE_FILE.fullmatch(file.name)]
+    known = [e for f in FORMATS if options.format in (None, f.name) for e in f.extensions]
+    every = [file for file in files if file.extension in known]
+    found = _asked_for(every, options) or _by_content(folder, _asked_for(files, options), options)
+    if not found:
+        raise _nothing(folder, everything, [file.name for file in every], options)
+    usual = index.Naming("model", options.variant)
+    for name in (usual.single, usual.index):
+        names = [file.name for file in found if file.name.lower() == name.lower()]
+        if names:
+            return name if name in names else names[0]
+    found = _without_shards(folder, found)
+    bases = {file.base for file in found}
+    plain = options.stem or min(bases, key=len)
+    if plain in bases and (options.stem or plain in _STEMS_WITH_VARIANTS):
+        found = [file for file in found if not file.base.startswith(f"{plain}.")]
+    if len({file.base for file in found}) == 1:
+        # One checkpoint in several forms. An index comes first, as it does for diffusers.
+        found = [f for f in found if f.extension == ".safetensors" and f.kind != "shard"] or found
+        found = [file for file in found if file.kind == "index"] or found
+    orphans = [file.name for file in found if file.kind == "shard"]
     if orphans:
         raise FormatError(
             f"{folder.label} holds the shards {listed(orphans, 3)} but no index, which alone says "
             "what belongs together. Download the .index.json file too, or open one shard by name."
         )
-    candidates = indexes or files
-    if len({name.split(".")[0] for name in candidates}) == 1:
-        # One checkpoint in several formats.
-        candidates = [name for name in candidates if ".safetensors" in name.lower()] or candidates
-    if not candidates and len(names) == 1 and "." not in names[0]:
-        candidates = names
-    if len(candidates) > 1:
+    if len(found) > 1:
         raise FormatError(
-            f"{folder.label} holds several checkpoints: {listed(candidates)}. Open one by name."
+            f"{folder.label} holds several checkpoints: {listed(file.name for file in found)}. "
+            "Open one by name, or pass stem= or variant=."
         )
-    if not candidates:
-        message = f"No checkpoint is in this folder, which holds {listed(everything, 8)}"
-        raise FileNotFoundError(errno.ENOENT, message, str(folder))
-    return folder.child(candidates[0])
+    return found[0].name
+
+
+def _asked_for(files: list[_File], options: Options) -> list[_File]:
+    stem, variant = options.stem, options.variant
+    if stem and variant:
+        return [file for file in files if file.base == f"{stem}.{variant}"]
+    if variant:
+        return [file for file in files if file.base.endswith(f".{variant}")]
+    if stem in _STEMS_WITH_VARIANTS:
+        return [file for file in files if file.base.partition(".")[0] == stem]
+    return [file for file in files if stem in (None, file.base)]
+
+
+def _without_shards(folder: Location, files: list[_File]) -> list[_File]:
+    """Leave out the files that an index stands for."""
+    indexes = [file for file in files if file.kind == "index"]
+    indexed = {(file.base, file.extension) for file in indexes}
+    files = [f for f in files if f.kind == "index" or (f.base, f.extension) not in indexed]
+    named: set[str] = set()
+    for file in indexes if len(files) > len(indexes) else ():
+        with suppress(FormatError):
+            named.update(weight_map(folder.child(file.name).open("copy")).values())
+    return [file for file in files if file.name not in named or file.kind == "index"]
+
+
+def _by_content(folder: Location, files: list[_File], options: Options) -> list[_File]:
+    """Where no name says so, the files that begin as checkpoints do: .pth.tar, .sft, .pkl, ..."""
+    containers = {
+        "safetensors": ["safetensors"],
+        "pytorch": ["zip", "legacy", "pickle"],
+        "numpy": ["zip", "npy"],
+    }
+    wanted = [c for name, own in containers.items() if options.format in (None, name) for c in own]
+    known = [extension for format in FORMATS for extension in format.extensions]
+    files = [file for file in files if file.extension not in (*known, *_NEVER_WEIGHTS)]
+    found = []
+    for file in files if len(files) <= _MOST_SNIFFED else ():
+        try:
+            probe = None if file.kind == "index" else Probe(folder.child(file.name).open("copy"))
+        except OSError as error:
+            if error.errno in (errno.EISDIR, errno.ESPIPE, errno.ENOENT):
+                continue
+            raise
+        if probe is None or (probe.container in wanted and probe.source.size > 8):
+            found.append(file)
+    return found
+
+
+def check_not_unpacked(folder: Location, names: list[str]) -> None:
+    if "data.pkl" in names and ("data" in names or "version" in names):
+        raise FormatError(f"{folder.label} {sniff.UNPACKED}")
+
+
+def _nothing(
+    folder: Location, everything: list[str], others: list[str], options: Options
+) -> Exception:
+    holds = listed(everything, 8)
+    message = f"No checkpoint is in this folder, which holds {holds}"
+    parts = [name for name in everything if "." not in name]
+    if others:
+        asked = [
+            f"{k} {quoted(v)}"
+            for k, v in (("stem", options.stem), ("variant", options.variant))
+            if v
+        ]
+        message = f"No checkpoint here has the {' and '.join(asked)}. There are {listed(others)}"
+    elif "model_index.json" in everything:
+        message = (
+            "This is a diffusers pipeline, with a checkpoint for each component. Open the folder "
+            f"of one, among {listed(parts)}"
+        )
+    elif {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"} & set(everything):
+        message = (
+            "This is an orbax checkpoint, which only orbax reads. Restore it with that, and save "
+            "the result with tensorkeep.save_tree"
+        )
+    elif any(name.endswith(".distcp") for name in everything):
+        message = (
+            "These .distcp files have no .metadata beside them, which alone says where their "
+            "pieces belong. It is hidden, and written last: copy it too, or save again"
+        )
+    elif len(everything) == 1:
+        with suppress(OSError, Error):
+            inner = folder.child(everything[0])
+            if "data.pkl" in inner.names():
+                return FormatError(f"{inner.label} {sniff.UNPACKED}")
+    return FileNotFoundError(errno.ENOENT, message, str(folder))

@@ -8,38 +8,37 @@ from tensorkeep.errors import FormatError, quoted
 from tensorkeep.format import dtypes
 from tensorkeep.format.dtypes import Spec
 from tensorkeep.format.strides import c_strides
+from tensorkeep.read.formats import Options, Probe, read_source
 from tensorkeep.storage import archive
-from tensorkeep.storage.source import Source
+from tensorkeep.storage.source import Source, read_ahead, staging
 from tensorkeep.tensor.base import Tensor, Unreadable
 from tensorkeep.tensor.checksum import Checksum
-from tensorkeep.tensor.contents import Contents
+from tensorkeep.tensor.contents import Contents, Origin
 from tensorkeep.tensor.stored import SWAP, Stored
-from tensorkeep.tensor.table import Entry, Table
+from tensorkeep.tensor.table import Table
 
 _HEADER_BYTES = 10_000  # numpy's own limit
+_USUAL_HEADER = 256
 _BY_TYPESTR = {
     d.numpy.str[1:]: d for d in dtypes.BY_CODE.values() if d.numpy.type.__module__ == "numpy"
 }
 
 
-def read(source: Source, members: dict[str, archive.Member] | None) -> Contents:
-    """`members` is the directory of an .npz, or None for an .npy."""
+def read(probe: Probe, options: Options) -> Contents:
+    source, members = probe.source, probe.members
     files: dict[str, Source] = {"tensor": source}
     if members is not None:
         other = [name for name in members if not name.endswith(".npy")]
         if other:
             raise FormatError(
-                f"{source.label} is a zip archive, but neither a PyTorch file nor an .npz: "
-                "it holds "
-                f"{quoted(other[0])}. Unpack it and open the checkpoint inside."
+                f"{source.label} is a zip archive, but neither a PyTorch file nor an .npz: it "
+                f"holds {quoted(other[0])}. Unpack it and open the checkpoint inside."
             )
         files = {name.removesuffix(".npy"): member for name, member in members.items()}
-    entries = {name: Entry(_tensor(file, name), name) for name, file in files.items()}
-    return Contents(Table(entries), {}, (_read_again, (source, members is not None)))
-
-
-def _read_again(source: Source, zipped: bool) -> Contents:
-    return read(source, archive.members(source) if zipped else None)
+    heads = [r for file in files.values() for r in file.requests(0, min(file.size, _USUAL_HEADER))]
+    with staging(read_ahead(heads)):
+        table = Table.of_tensors({name: _tensor(file, name) for name, file in files.items()})
+    return Contents(table, {}, Origin(read_source, (source, options)))
 
 
 def dtype_of(typestr: str) -> dtypes.DType | None:
@@ -58,8 +57,8 @@ def stored(
 ) -> Stored:
     """An array as numpy lays it out."""
     strides = c_strides(spec.shape[::-1])[::-1] if fortran else None
-    fixes = SWAP if typestr.startswith(">") and spec.type.itemsize > 1 else 0
-    return Stored(file, start, spec, 0, strides, fixes, checksum)
+    adjustments = SWAP if typestr.startswith(">") and spec.element.itemsize > 1 else 0
+    return Stored(file, start, spec, 0, strides, adjustments, checksum)
 
 
 def _tensor(file: Source, name: str) -> Tensor:

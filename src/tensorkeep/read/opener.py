@@ -1,94 +1,209 @@
-"""`open`, `load` and `loads`. Every reader but the commonest is imported when a file needs it."""
+"""`open`, `load` and `loads`."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, get_args, overload
 
-from tensorkeep.checkpoint import Checkpoint, contents_of
+from tensorkeep import frameworks
+from tensorkeep.checkpoint import Checkpoint, Delivery, contents_of, delivery_of
 from tensorkeep.errors import Error, FormatError, quoted
-from tensorkeep.format import sniff
+from tensorkeep.format import index
 from tensorkeep.format.dtypes import Array
-from tensorkeep.read import arrays, safetensors
-from tensorkeep.read.options import Options
-from tensorkeep.storage.locate import locate
+from tensorkeep.read import arrays
+from tensorkeep.read.formats import BY_NAME, FormatName, Options, Probe, read_probed, read_source
+from tensorkeep.storage import threads as threading
+from tensorkeep.storage.files import FileObject
+from tensorkeep.storage.local import locate
 from tensorkeep.storage.location import Location
-from tensorkeep.storage.source import MODES, Buffer, FileObject, Source
+from tensorkeep.storage.source import Buffer, Mode, Source, one_version
 from tensorkeep.tensor.contents import Contents
-from tensorkeep.tensor.derived import Copied, Verified
 
-_FORMATS = {
-    "safetensors": "a safetensors file",
-    "pytorch": "a PyTorch file",
-    "numpy": "a numpy file",
-}
-_ATTEMPTS = 50
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
-class FlatSourceError(ValueError):
-    """`root` was given for a source that has no nesting to pick from."""
+class Readable(Protocol):
+    def read(self, size: int = ..., /) -> bytes: ...
+    def seek(self, offset: int, whence: int = ..., /) -> Any: ...
 
 
-def open(
-    source: Any,
-    *,
-    mode: str = "view",
-    format: str | None = None,
-    root: Any = None,
-    strict: bool = True,
-    verify: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
-) -> Checkpoint:
-    """Open a checkpoint, reading only its header.
+class BytesLike(Protocol):
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+
+PathOrURL = str | os.PathLike[str]
+Openable = PathOrURL | bytes | bytearray | BytesLike | Array | Readable | Mapping[str, Any]
+Root = str | int | Sequence[str | int] | None
+
+
+class ReadOptions(TypedDict, total=False):
+    """The options of `open` that say what to read."""
+
+    mode: Mode
+    format: FormatName | None
+    root: Root
+    strict: bool
+    storage_options: Mapping[str, Any] | None
+    stem: str | None
+    variant: str | None
+    threads: int | None
+
+
+class NumpyOptions(ReadOptions, total=False):
+    verify: bool
+
+
+class OpenOptions(NumpyOptions, total=False):
+    framework: frameworks.Name | None
+    device: Any
+
+
+_MODES, _FRAMEWORKS = get_args(Mode), get_args(frameworks.Name)
+_ATTEMPTS = 200
+_OPTIONS = """
 
     source: a file, shard index or folder, by path or fsspec URL; bytes; a binary file object;
         a Checkpoint; or a mapping of arrays.
     mode: "view" gives read-only views of the mapped file, "writable" copy-on-write views, and
         "copy" arrays that own their memory.
     format: "safetensors", "pytorch" or "numpy" refuses the others. None picks by content.
-    root: a key, or a tuple of keys, that picks a part of a nested PyTorch file.
-    strict: False also opens files with unused bytes, NUL padding or names that share a range.
+    root: a key, or a tuple of keys, that picks a part of nested state.
+    strict: False also opens sloppy files and indexes, as their errors say.
     verify: check each tensor against its recorded checksum when it is first read.
     storage_options: passed to fsspec for a URL.
+    framework: "numpy", "torch", "jax" or "cupy". By default numpy, or a Checkpoint's own.
+    device: where that framework puts the tensors.
+    stem, variant: which of a folder's checkpoints, as in `stem.variant.safetensors`.
+    threads: the most threads that a read may use.
     """
-    if mode not in MODES:
+
+
+@overload
+def open(source: Checkpoint[Any], **options: Unpack[OpenOptions]) -> Checkpoint[Any]: ...  # type: ignore[overload-overlap]
+@overload
+def open(
+    source: Openable, *, framework: Literal["numpy"] | None = None, **options: Unpack[NumpyOptions]
+) -> Checkpoint[Array]: ...
+@overload
+def open(source: Openable, **options: Unpack[OpenOptions]) -> Checkpoint[Any]: ...
+def open(  # type: ignore[misc]
+    source: Openable,
+    *,
+    mode: Mode = "view",
+    format: FormatName | None = None,
+    root: Root = None,
+    strict: bool = True,
+    verify: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    framework: frameworks.Name | None = None,
+    device: Any = None,
+    stem: str | None = None,
+    variant: str | None = None,
+    threads: int | None = None,
+) -> Checkpoint[Any]:
+    """Open a checkpoint, reading only its headers."""
+    if mode not in _MODES:
         raise ValueError(f"mode must be 'view', 'writable' or 'copy', not {quoted(mode)}.")
-    if format is not None and format not in _FORMATS:
+    if format is not None and format not in BY_NAME:
         raise ValueError(
             f"format must be 'safetensors', 'pytorch', 'numpy' or None, not {quoted(format)}."
         )
+    delivery = delivery_of(source)
+    if framework is not None or device is not None or threads is not None:
+        delivery = _delivery(delivery, framework, device, threads)
+    own_mode = "writable" if mode == "view" and delivery.framework == "torch" else mode
     keys = () if root is None else tuple(root) if isinstance(root, (tuple, list)) else (root,)
-    options = Options(mode, format, keys, strict, verify)
+    options = Options(own_mode, format, keys, strict, verify, stem, variant)
+    copy = False
     if isinstance(source, (str, os.PathLike)):
-        contents = _read_location(locate(source, storage_options), options)
+        location = locate(source, storage_options)
+        if threads is None and not location.concurrency:
+            contents = read_location(location, options)
+        else:
+            with threading.capped(threads), one_version():
+                contents = read_location(location, options)
+    elif stem is not None or variant is not None:
+        raise ValueError(_NOT_A_FOLDER.format("This source"))
     elif isinstance(source, Mapping):
-        _refuse_root(options, "A mapping")
         contents = contents_of(source) if isinstance(source, Checkpoint) else arrays.read(source)
-        if mode != "view":
-            contents = arrays.wrapped(contents, Copied)
+        copy = mode != "view"
     else:
-        contents = _read_file(_as_source(source, mode), options)
-    return Checkpoint(arrays.wrapped(contents, Verified) if verify else contents)
+        contents = read_source(_as_source(source, own_mode), options)
+    if keys and (isinstance(source, Mapping) or not contents.is_rooted):
+        from tensorkeep.read.subtree import subtree
+
+        label = location.label if isinstance(source, (str, os.PathLike)) else "The source"
+        contents = subtree(contents, keys, label)
+    return Checkpoint(contents.guarded(copy, verify) if copy or verify else contents, delivery)
 
 
-def open_contents(source: Any, **open_options: Any) -> Contents:
+_NOT_A_FOLDER = "{} is not a folder, and stem= and variant= pick among a folder's checkpoints."
+
+
+def _delivery(old: Delivery, framework: str | None, device: Any, threads: int | None) -> Delivery:
+    if framework is not None and framework not in _FRAMEWORKS:
+        raise ValueError(
+            f"framework must be 'numpy', 'torch', 'jax' or 'cupy', not {quoted(framework)}."
+        )
+    name = framework or old.framework
+    if device is None and name == old.framework:
+        device = old.device
+    if name != "numpy":
+        frameworks.named(name).device(device)
+    elif device is not None and str(device) != "cpu":
+        raise ValueError(f"numpy has no device {quoted(device)}. Pass framework= too.")
+    return Delivery(name, device, threading.checked_cap(threads) or old.threads)
+
+
+def open_contents(source: Openable, **open_options: Unpack[OpenOptions]) -> Contents:
     return contents_of(open(source, **open_options))
 
 
-def load(source: Any, **open_options: Any) -> dict[str, Array]:
+@overload
+def load(source: Checkpoint[Any], **open_options: Unpack[OpenOptions]) -> dict[str, Any]: ...
+@overload
+def load(
+    source: Openable,
+    *,
+    framework: Literal["numpy"] | None = None,
+    **open_options: Unpack[NumpyOptions],
+) -> dict[str, Array]: ...
+@overload
+def load(source: Openable, **open_options: Unpack[OpenOptions]) -> dict[str, Any]: ...
+def load(source: Openable, **open_options: Any) -> dict[str, Any]:
     """Every tensor of `open(source, **open_options)`, as a dict. Tied names share memory."""
-    return open_contents(source, **open_options).table.arrays()
+    checkpoint = open(source, **open_options)
+    return delivery_of(checkpoint).load(contents_of(checkpoint).table)
 
 
-def loads(data: Any, **open_options: Any) -> dict[str, Array]:
+@overload
+def loads(
+    data: BytesLike | Array,
+    *,
+    framework: Literal["numpy"] | None = None,
+    **open_options: Unpack[NumpyOptions],
+) -> dict[str, Array]: ...
+@overload
+def loads(data: BytesLike | Array, **open_options: Unpack[OpenOptions]) -> dict[str, Any]: ...
+def loads(data: BytesLike | Array, **open_options: Any) -> dict[str, Any]:
     """`load` for bytes. In the default mode the arrays are views of `data`."""
     if isinstance(data, (str, os.PathLike)):
         raise TypeError("loads takes the bytes of a file. For a path, use load.")
     return load(data, **open_options)
 
 
-def _as_source(source: Any, mode: str) -> Source:
+def with_options(*functions: Any, text: str = _OPTIONS) -> None:
+    """So that `help` lists the options of a function that passes them on."""
+    for function in functions:
+        function.__doc__ = (function.__doc__ or "").rstrip() + text
+
+
+with_options(open, load, loads)
+
+
+def _as_source(source: Any, mode: Mode) -> Source:
     try:
         view = memoryview(source)
     except TypeError:
@@ -101,92 +216,68 @@ def _as_source(source: Any, mode: str) -> Source:
     return Buffer(view if view.c_contiguous else view.tobytes(), mode)
 
 
-def _read_location(location: Location, options: Options) -> Contents:
-    """Read a file, index or folder, and start again if a save replaces the index meanwhile."""
+def read_location(location: Location, options: Options) -> Contents:
+    """Read a file, index or folder, and start again if a save changes the folder meanwhile."""
+    failed_on = None
     for _ in range(_ATTEMPTS):
-        file = location
         try:
-            source = file.open(options.mode)
+            source = location.open(options.mode)
         except IsADirectoryError:
-            from tensorkeep.read import folder
-
-            file = folder.pick(location, options.format)
+            names = sorted(location.names())
             try:
-                source = file.open(options.mode)
-            except FileNotFoundError:
-                if folder.pick(location, options.format).path == file.path:
+                contents = _read_folder(location, names, options)
+            except (FormatError, FileNotFoundError):
+                # A listing is not atomic, and a folder may even change back between two.
+                if failed_on == (names, location.changed_at()):
                     raise
+                failed_on = names, location.changed_at()
                 continue
-        prefix = safetensors.prefix_of(source)
-        container = sniff.container(prefix)
-        if container != "index":
-            return _read_container(source, options, prefix, container)
-        from tensorkeep.read import shards
-
-        # `source` holds the index open, so no new file can take its inode and pass for it.
-        try:
-            contents = shards.read(source, file.parent(), options, _read_file)
-        except (Error, OSError):
-            if source.is_current():
-                raise
         else:
-            if source.is_current():
-                return contents
+            if options.stem is not None or options.variant is not None:
+                raise ValueError(_NOT_A_FOLDER.format(location.label))
+            contents = _read_file(source, location, options)
+        if contents is not None:
+            return contents
     raise Error(
-        f"{location.label} was replaced {_ATTEMPTS} times while it was being opened. Try "
-        "again later."
+        f"{location.label} was replaced {_ATTEMPTS} times while it was being opened. Try again "
+        "later."
     )
 
 
-def _read_file(source: Source, options: Options) -> Contents:
-    prefix = safetensors.prefix_of(source)
-    return _read_container(source, options, prefix, sniff.container(prefix))
+def _read_folder(location: Location, names: list[str], options: Options) -> Contents | None:
+    from tensorkeep.read import folder
 
-
-def _read_container(
-    source: Source, options: Options, prefix: bytes, container: str | None
-) -> Contents:
-    if container == "index":
+    index.Naming.checked(options.stem, options.variant)
+    folder.check_not_unpacked(location, names)
+    file = location.child(folder.pick(location, names, options))
+    contents = _read_file(file.open(options.mode), file, options)
+    if (
+        contents
+        and contents.nesting
+        and not (contents.table or contents.nesting.record or options.root)
+    ):
         raise FormatError(
-            f"{source.label} is JSON, not weights. If it is a shard index, open it by its "
-            "own path, "
-            "so that its shards can be found."
+            f"{location.label} holds no weights: {file.label} has no tensors. To read its plain "
+            "values, open it by name."
         )
-    if container is None:
-        mistake = sniff.mistake(prefix)
-        if mistake:
-            raise FormatError(f"{source.label} {mistake}")
-        if options.format not in (None, "safetensors"):
-            raise FormatError(
-                f"{source.label} is not {_FORMATS[str(options.format)]}: it begins {prefix[:8]!r}."
-            )
-    if container in (None, "safetensors"):
-        _accept("safetensors", source, options)
-        return safetensors.read(source, options, prefix)
-    from tensorkeep.read import numpy, pytorch
-    from tensorkeep.storage import archive
-
-    members = archive.members(source) if container == "zip" else None
-    if container == "legacy" or (members and pytorch.find_folder(members) is not None):
-        _accept("pytorch", source, options)
-        return pytorch.read(source, options, members)
-    _accept("numpy", source, options)
-    return numpy.read(source, members)
+    return contents
 
 
-def _accept(found: str, source: Source, options: Options) -> None:
-    if options.format not in (None, found):
-        raise FormatError(
-            f"{source.label} is {_FORMATS[found]}, not {_FORMATS[str(options.format)]}. "
-            "tensorkeep.open(path) reads it as what it is."
-        )
-    if found != "pytorch":
-        _refuse_root(options, source.label)
+def _read_file(source: Source, file: Location, options: Options) -> Contents | None:
+    """None if it is an index that was replaced before its shards were open."""
+    probe = Probe(source)
+    if probe.container != "index":
+        contents = read_probed(probe, options)
+        contents.file = file
+        return contents
+    from tensorkeep.read import shards
 
-
-def _refuse_root(options: Options, subject: str) -> None:
-    if options.root:
-        raise FlatSourceError(
-            f"{subject} has flat names, and root= is for nested PyTorch files. Use select() "
-            "instead."
-        )
+    # `source` holds the index open, so no new file can take its inode and pass for it.
+    try:
+        contents = shards.read(source, file.parent(), options)
+    except (Error, FileNotFoundError):
+        if source.is_current():
+            raise
+        return None
+    contents.file = file
+    return contents if source.is_current() else None

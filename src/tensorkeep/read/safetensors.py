@@ -5,64 +5,80 @@ from __future__ import annotations
 from functools import partial
 
 from tensorkeep.errors import ChecksumError, listed
-from tensorkeep.format import header, records, skeleton, sniff
+from tensorkeep.format import header, records, skeleton
 from tensorkeep.format.dtypes import Spec
-from tensorkeep.read.options import Options
-from tensorkeep.storage.source import Source
-from tensorkeep.tensor.columns import ColumnTable
-from tensorkeep.tensor.contents import Contents, Nesting
+from tensorkeep.format.records import Alias
+from tensorkeep.read.formats import Options, Probe, read_source
+from tensorkeep.tensor.contents import Contents, Nesting, Origin
+from tensorkeep.tensor.table import Columns, Store, Table
 
 
-def prefix_of(source: Source) -> bytes:
-    return source.read(0, min(source.size, sniff.PREFIX_BYTES))
-
-
-def read_table(source: Source, strict: bool = True, prefix: bytes | None = None) -> ColumnTable:
+def read_stored(probe: Probe, strict: bool = True) -> tuple[Table, header.Header]:
     """The stored tensors, with no record applied."""
-    prefix = prefix_of(source) if prefix is None else prefix
+    source, prefix = probe.source, probe.prefix
     size = header.length(prefix, source.size, source.label)
     data = prefix[8 : 8 + size] if 8 + size <= len(prefix) else source.read(8, size)
-    return ColumnTable(source, header.decode(data, source.size, source.label, strict))
+    found = header.decode(data, source.size, source.label, strict)
+    stores = [Store(source, found.data_start)] * len(found.names)
+    return Table(Columns(found.names, found.specs, stores, found.begins, found.names)), found
 
 
-def read(source: Source, options: Options, prefix: bytes | None = None) -> Contents:
-    table = read_table(source, options.strict, prefix)
-    metadata = {}
-    nesting = None
-    for key, text in (table.header.metadata or {}).items():
+def read(probe: Probe, options: Options) -> Contents:
+    table, found = read_stored(probe, options.strict)
+    contents = Contents(table, {}, Origin(read_source, (probe.source, options)))
+    if not found.metadata and not found.shared:
+        return contents
+    label = probe.source.label
+    aliases = {name: Alias(target) for name, target in found.shared.items()}
+    for key, text in (found.metadata or {}).items():
         if not key.startswith(records.PREFIX):
-            metadata[key] = text
+            contents.metadata[key] = text
             continue
-        body = records.decode(key, text, source.label)
+        body = records.decode(key, text, label)
         if key == records.TREE:
-            nesting = Nesting(partial(skeleton.decode, body, source.label), text)
+            contents.nesting = Nesting(partial(skeleton.decode, body, label), text)
         elif key == records.CHECKSUMS:
-            table.digests = records.check_digests(body, source.label)
+            _add_checksums(table, found, records.check_digests(body, label), options.verify, label)
         else:
-            _add_aliases(table, body)
-    if options.verify and table.digests is not None:
-        _check_coverage(table, table.digests)
-    return Contents(table, metadata, (read, (source, options)), nesting)
+            aliases |= _aliases(table, found, body, probe)
+    if aliases:
+        contents.table = _with_aliases(table, aliases)
+    return contents
 
 
-def _add_aliases(table: ColumnTable, body: object) -> None:
-    shared = table.header.shared
-
+def _aliases(table: Table, found: header.Header, body: object, probe: Probe) -> dict[str, Alias]:
     def spec_of(name: str) -> Spec | None:
-        row = table.rows.get(shared.get(name, name))
-        return None if row is None else table.header.specs[row]
+        row = table.rows.get(found.shared.get(name, name))
+        return None if row is None else found.specs[row]
 
-    aliases = records.check_aliases(body, spec_of, table.source.size, table.source.label)
-    for name, (target, view) in aliases.items():
-        table.recorded[name] = records.Alias(shared.get(target, target), view)
+    recorded = records.check_aliases(body, spec_of, probe.source.size, probe.source.label)
+    return {
+        name: Alias(found.shared.get(target, target), view)
+        for name, (target, view) in recorded.items()
+    }
 
 
-def _check_coverage(table: ColumnTable, digests: dict[str, str]) -> None:
-    """Damage to a name would otherwise let its tensor pass unchecked."""
-    unmatched = (digests.keys() ^ table.rows.keys()) - table.header.shared.keys()
-    if unmatched:
+def _with_aliases(table: Table, aliases: dict[str, Alias]) -> Table:
+    columns = table.take([table.rows[alias.target] for alias in aliases.values()]).columns
+    for row, (name, (_, view)) in enumerate(aliases.items()):
+        columns.names[row] = columns.source_names[row] = name
+        if view is not None:
+            base = columns.items[row].stored(columns.offsets[row], columns.specs[row])
+            columns.items[row] = base.recorded_view(view)
+            columns.specs[row] = columns.items[row].spec
+    return Table(Columns._make([a + b for a, b in zip(table.columns, columns, strict=True)]))  # type: ignore[operator]
+
+
+def _add_checksums(
+    table: Table, found: header.Header, digests: dict[str, str], verify: bool, label: str
+) -> None:
+    # Damage to a name would otherwise let its tensor pass unchecked.
+    if verify and (unmatched := (digests.keys() ^ set(found.names)) - found.shared.keys()):
         raise ChecksumError(
-            f"{table.source.label}: the tensors and the recorded checksums disagree on the names "
+            f"{label}: the tensors and the recorded checksums disagree on the names "
             f"{listed(sorted(unmatched))}. The header is damaged, or another library changed the "
             "tensors and kept the metadata."
         )
+    for name, spec, store, offset, _ in zip(*table.columns, strict=True):
+        if name in digests:
+            store.checksums[offset, spec.nbytes] = name, digests[name]

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
 
 from tensorkeep.errors import FormatError, listed, quoted
 from tensorkeep.format import index
-from tensorkeep.read.options import Options
+from tensorkeep.read.formats import Options, read_source
+from tensorkeep.storage import threads
 from tensorkeep.storage.location import Location
 from tensorkeep.storage.source import Source
-from tensorkeep.tensor.contents import Contents
-from tensorkeep.tensor.table import Entry, Table
+from tensorkeep.tensor.contents import Contents, Origin
+from tensorkeep.tensor.table import Table
 
-# Past this many shards, plain reads open the file each time: macOS allows 256 descriptors.
-_MOST_HELD = 64
+T = TypeVar("T")
+
+# Past this many files, plain reads open theirs each time: macOS allows 256 descriptors.
+_MOST_KEPT_OPEN = 64
 _NOT_A_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
 
 
@@ -23,59 +29,109 @@ def weight_map(source: Source) -> dict[str, str]:
     return index.decode(source.read(0, source.size), source.label)
 
 
-def read(
-    source: Source,
+def open_each(
     folder: Location,
+    names: Sequence[str],
     options: Options,
-    read_shard: Callable[[Source, Options], Contents],
-) -> Contents:
-    files = weight_map(source)
-    names = sorted(set(files.values()))
-    shards = {}
-    for name in names:
+    read: Callable[[Source, Options], T],
+    missing: Callable[[str], FormatError],
+) -> list[T]:
+    """Open files of one checkpoint, side by side where each waits on a network."""
+
+    def open_one(name: str) -> T:
         try:
-            shard = folder.child(name).open(options.mode, hold=len(names) <= _MOST_HELD)
+            source = folder.child(name).open(options.mode, len(names) <= _MOST_KEPT_OPEN)
         except OSError as error:
             if error.errno not in _NOT_A_FILE:
                 raise
-            lost = listed((tensor for tensor, file in files.items() if file == name), 3)
-            raise FormatError(
-                f"The shard {quoted(name)} is missing, and {source.label} puts {lost} there. "
-                "Download it into the same folder."
-            ) from None
-        shards[name] = read_shard(shard, options)
-    return combine(source, shards, files)
+            raise missing(name) from None
+        return read(source, options)
+
+    together = folder.concurrency == threads.DISTANT
+    return threads.gather(open_one, names, threads.count(threads.DISTANT) if together else 1)
 
 
-def combine(
-    source: Source, shards: dict[str, Contents], files: dict[str, str] | None = None
-) -> Contents:
-    files = weight_map(source) if files is None else files
-    entries: dict[str, Entry] = {}
-    metadata: dict[str, str] = {}
-    for file, shard in shards.items():
-        metadata = shard.metadata | metadata
-        aliases = shard.table.aliases()
-        for name in shard.table:
-            # The index decides. It lists no aliases, so one counts where its target does.
-            if files.get(name, files.get(aliases[name]) if name in aliases else None) != file:
-                continue
-            if name in entries:
-                raise FormatError(
-                    f"Two shards of {source.label} record the alias {quoted(name)}: they come from "
-                    "different checkpoints. Add the name to the index, with the shard that counts."
-                )
-            entries[name] = shard.table[name]
-    for name, file in files.items():
-        if name not in entries:
-            raise FormatError(
-                f"{source.label} puts tensor {quoted(name)} in {quoted(file)}, which does not hold "
-                "it. The index and the shards come from different checkpoints: download them again."
-            )
-    nestings = [
-        shard.nesting for shard in shards.values() if shard.nesting and shard.nesting.record
-    ]
-    origin = combine, (source, shards)
-    return Contents(
-        Table(entries).aliases_last(), metadata, origin, nestings[0] if nestings else None
+def read(source: Source, folder: Location, options: Options) -> Contents:
+    files = weight_map(source)
+    names = sorted(set(files.values()))
+
+    def missing(name: str) -> FormatError:
+        lost = listed((tensor for tensor, file in files.items() if file == name), 3)
+        return FormatError(
+            f"The shard {quoted(name)} is missing, and {source.label} puts {lost} there. "
+            + (_other_build(folder, name, names) or "Download it into the same folder.")
+        )
+
+    shards = open_each(folder, names, options, read_source, missing)
+    return _joined(shards, source, names, options.strict, files)
+
+
+def _other_build(folder: Location, absent: str, wanted: list[str]) -> str | None:
+    present = []
+    with suppress(OSError):
+        present = sorted(set(folder.names()) - set(wanted))
+    family = index.without_number(absent)
+    others = [name for name in present if index.without_number(name) == family]
+    counts = Counter(index.shard_count(name) or 1 for name in others)
+    whole = [name for name in others if counts[n := index.shard_count(name) or 1] == n]
+    if not whole:
+        return None
+    return (
+        f"The index is stale: it is left from another build, and the folder holds {listed(whole, 4)} "
+        "instead. Get the index that belongs to those, or open them with tensorkeep.merge(*paths)."
     )
+
+
+def _joined_again(*arguments: object) -> Contents:
+    *shards, source, names, strict = arguments
+    return _joined(shards, source, names, strict, weight_map(source))  # type: ignore[arg-type]
+
+
+def _joined(
+    shards: list[Contents], source: Source, names: list[str], strict: bool, files: dict[str, str]
+) -> Contents:
+    """The index decides each name that it lists. What it lists nowhere belongs too."""
+    homes = [list(map(files.get, shard.table.columns.names)) for shard in shards]
+    placed = sum([own.count(file) for own, file in zip(homes, names, strict=True)])
+    if placed < len(files) and strict:
+        tables = {file: shard.table for file, shard in zip(names, shards, strict=True)}
+        name, file = next((name, file) for name, file in files.items() if name not in tables[file])
+        raise FormatError(
+            f"{source.label} puts tensor {quoted(name)} in {quoted(file)}, which does not hold it. "
+            "If the index and the shards come from different checkpoints, download them again. "
+            "Pass strict=False to read the rest."
+        )
+    parts = [shard.table for shard in shards]
+    if placed < sum(map(len, parts)):
+        parts = _without_stale(parts, names, files, strict, source.label)
+    metadata: dict[str, str] = {}
+    for shard in shards:
+        metadata = shard.metadata | metadata
+    nestings = [shard.nesting for shard in shards if shard.nesting and shard.nesting.record]
+    origin = Origin(_joined_again, (source, names, strict), shards)
+    contents = Contents(Table.join(parts).aliases_last(), metadata, origin, *nestings[:1])
+    contents.is_rooted = any(shard.is_rooted for shard in shards)
+    return contents
+
+
+def _without_stale(
+    parts: list[Table], names: list[str], files: dict[str, str], strict: bool, label: str
+) -> list[Table]:
+    kept = []
+    unlisted: dict[str, str] = {}
+    disputed = set()
+    for table, file in zip(parts, names, strict=True):
+        aliases = table.aliases()
+        # An alias that the index does not list is as stale as its target.
+        stale = {n for n in table if files.get(n, files.get(aliases.get(n, n), file)) != file}
+        kept.append(table.without(stale))
+        for name in kept[-1]:
+            if name not in files and unlisted.setdefault(name, file) != file:
+                disputed.add(name)
+                if strict:
+                    raise FormatError(
+                        f"Both {quoted(unlisted[name])} and {quoted(file)} hold tensor "
+                        f"{quoted(name)}, and {label} does not say which counts. Add the name to "
+                        "the index. Pass strict=False to leave it out."
+                    )
+    return [table.without(disputed) for table in kept]

@@ -10,20 +10,21 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from tensorkeep.storage import kernel
 from tensorkeep.storage.files import BINARY
 from tensorkeep.storage.sinks import Descriptor, Sink
 from tensorkeep.storage.source import CHUNK_BYTES
 
 # How mounts say that they lack a call. FAT and many FUSE drivers answer EPERM.
 LACKING = frozenset({errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EPERM, errno.EXDEV})
-CREATE = os.O_RDWR | os.O_CREAT | os.O_EXCL | BINARY
+CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY
 
 
 @contextmanager
 def replacing(path: str, durable: bool) -> Iterator[Sink]:
     """A sink whose bytes appear at `path` if the block ends well, and nowhere if it does not."""
     folder = os.path.dirname(path) or "."
-    temporary = os.path.join(folder, f".tensorkeep-{os.urandom(8).hex()}.tmp")
+    temporary = os.path.join(folder, temporary_name())
     fd = None
     try:
         fd = _open_unnamed(folder)
@@ -31,9 +32,9 @@ def replacing(path: str, durable: bool) -> Iterator[Sink]:
         if fd is None:
             fd = os.open(temporary, CREATE, 0o666)
         keep_mode(path, fd if unnamed else temporary)
-        yield Descriptor(fd)
+        yield Descriptor(fd, lambda: unnamed or _probe(folder))
         if durable:
-            os.fsync(fd)
+            kernel.sync(fd)
         if unnamed:
             _publish_unnamed(fd, path, temporary, durable)
         else:
@@ -42,6 +43,10 @@ def replacing(path: str, durable: bool) -> Iterator[Sink]:
             os.close(closing)
             move(temporary, path, durable)
     except BaseException as error:
+        if fd is not None:  # Windows removes no open file
+            closing, fd = fd, None
+            with suppress(OSError):
+                os.close(closing)
         with suppress(OSError):
             os.unlink(temporary)
         if isinstance(error, OSError) and error.filename == temporary:
@@ -53,6 +58,43 @@ def replacing(path: str, durable: bool) -> Iterator[Sink]:
             os.close(fd)
     if durable:
         sync_folder(folder)
+
+
+def temporary_name() -> str:
+    return f".tensorkeep-{os.urandom(8).hex()}.tmp"
+
+
+def can_rewrite(path: str) -> bool:
+    """Whether a file here can be opened again, and written anywhere. If so, `path` is left, empty.
+
+    A mount over an object store writes a file once, from its start to its end.
+    """
+    fd = os.open(path, CREATE, 0o666)
+    try:
+        try:
+            for data in (b"ab", b"c"):
+                Descriptor(fd).write(0, [data])
+            os.ftruncate(fd, 0)
+        finally:
+            os.close(fd)
+        os.close(os.open(path, os.O_WRONLY))
+    except OSError:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+        return False
+    return True
+
+
+def _probe(folder: str) -> bool:
+    path = os.path.join(folder, temporary_name())
+    try:
+        if found := can_rewrite(path):
+            os.unlink(path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(path)
+        raise
+    return found
 
 
 def move(source: str, path: str, durable: bool) -> None:
@@ -77,6 +119,16 @@ def cannot_overwrite(path: str, code: int | None = errno.EOPNOTSUPP) -> OSError:
     return OSError(code, message, path)
 
 
+def not_a_file(path: str) -> OSError:
+    message = "This is a folder. Name a file in it, or pass max_shard_size"
+    return IsADirectoryError(errno.EISDIR, message, path)
+
+
+def not_a_folder(path: str) -> OSError:
+    message = "This is a file, and shards need a folder. Remove it, or save under another name"
+    return NotADirectoryError(errno.ENOTDIR, message, path)
+
+
 def keep_mode(old: str, new: str | int) -> None:
     try:
         status = os.stat(old)
@@ -95,7 +147,7 @@ def sync_folder(folder: str) -> None:
     if os.name == "posix":
         fd = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(fd)
+            kernel.sync(fd)
         except OSError as error:
             if error.errno != errno.EINVAL and error.errno not in LACKING:
                 raise
@@ -184,12 +236,15 @@ def _copy(fd: int, path: str, durable: bool) -> None:
     """Write the contents of `fd` to a new file."""
     with open(path, "xb", buffering=0) as file:
         try:
-            os.lseek(fd, 0, os.SEEK_SET)
+            position = os.lseek(fd, 0, os.SEEK_SET)
             while data := os.read(fd, CHUNK_BYTES):
-                Descriptor(file.fileno()).write(memoryview(data))
+                Descriptor(file.fileno()).write(position, [data])
+                position += len(data)
             if durable:
-                os.fsync(file.fileno())
+                kernel.sync(file.fileno())
         except BaseException:
+            with suppress(OSError):
+                file.close()
             with suppress(OSError):
                 os.unlink(path)
             raise

@@ -1,4 +1,4 @@
-"""Local files as sources: mapped, or read plainly."""
+"""Local files as sources: mapped, read plainly, or through a caller's file object."""
 
 from __future__ import annotations
 
@@ -6,54 +6,66 @@ import errno
 import io
 import os
 import stat
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tensorkeep.errors import printable
+from tensorkeep.errors import Error, FormatError, printable, redacted
 from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage import kernel
-from tensorkeep.storage.source import CHUNK_BYTES, Source
-from tensorkeep.storage.threads import ProcessLock
+from tensorkeep.storage import kernel, threads
+from tensorkeep.storage.source import CHUNK_BYTES, Mode, Source
 
 BINARY = getattr(os, "O_BINARY", 0)
 # Without O_NONBLOCK, opening a named pipe would wait for a writer.
 _READ = os.O_RDONLY | BINARY | getattr(os, "O_NONBLOCK", 0)
 _HEAD_BYTES = 4096
-_SEEKING = ProcessLock()  # for systems with no positioned read
+MOST_BUFFERS = 1024  # that one preadv or pwritev takes
+# Held from a seek to the end of its read. There is one for all files, since two file objects may
+# share a position: the members of a tar archive do.
+SEEKING = threads.ProcessLock()
 
 
 def absolute(path: str) -> str:
-    # Not abspath, which misreads ".." after a symlink.
-    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+    if path.startswith("/") and os.sep == "/":
+        return path
+    # Not abspath on POSIX, where it misreads ".." after a symlink. Windows itself reads it so.
+    return os.path.join(os.getcwd(), path) if os.sep == "/" else os.path.abspath(path)
 
 
-def open_file(path: str, mode: str, hold: bool = True) -> LocalFile:
-    """Map `path` if the mode and the mount allow. Else keep it open, if `hold`, for plain reads."""
-    fd = os.open(path, _READ)
+def open_file(path: str, mode: Mode, keep_open: bool = True, shown: str = "") -> LocalFile:
+    """Map `path` if the mode and the mount allow. Else read it plainly.
+
+    Without `keep_open`, each plain read opens it again. Messages call it `shown`.
+    """
+    shown = shown or path
+    try:
+        fd = os.open(path, _READ)
+    except OSError as error:
+        error.filename = shown
+        raise
     try:
         status = os.fstat(fd)
         if not stat.S_ISREG(status.st_mode):
             if stat.S_ISDIR(status.st_mode):
-                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), shown)
             raise OSError(
-                errno.ESPIPE, "A pipe or device cannot seek; save it to a file first", path
+                errno.ESPIPE, "A pipe or device cannot seek; save it to a file first", shown
             )
         source: LocalFile | None = None
         if mode != "copy" and status.st_size:
             root = kernel.map_file(fd, status.st_size, False)
             if root is not None:
-                source = MappedFile(path, status, "view", root)
+                source = MappedFile(path, shown, status, "view", root)
                 if mode == "writable":
                     edited = kernel.map_file(fd, status.st_size, True)
-                    source = None if edited is None else WritableFile(path, status, edited, source)
+                    source = None if edited is None else WritableFile(edited, source)
         # Cheaper than a page fault, and it often holds the whole header.
         head = os.read(fd, _HEAD_BYTES)
         if source is None:
-            source = PlainFile(path, status, mode, None)
-            if hold:
-                source.fd, fd = fd, -1
+            source = PlainFile(path, shown, status, mode, fd if keep_open else None)
+            fd = -1 if keep_open else fd
         source.head = head
         return source
     finally:
@@ -61,23 +73,51 @@ def open_file(path: str, mode: str, hold: bool = True) -> LocalFile:
             os.close(fd)
 
 
-def _reopen(path: str, mode: str, stamp: tuple[int, int], hold: bool) -> LocalFile:
-    source = open_file(path, mode, hold)
+def _reopen(path: str, mode: Mode, stamp: tuple[int, int], keep_open: bool) -> LocalFile:
+    source = open_file(path, mode, keep_open)
     if _stamp(source.status) != stamp:
         raise source.changed()
     return source
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:
+    # Not the ctime, which a rename or a new link changes too.
     return status.st_size, status.st_mtime_ns
+
+
+def _check_unchanged(source: Source, fd: int, stamp: tuple[int, int]) -> None:
+    """For after a read: a write sets the time before it changes a byte."""
+    now = _stamp(os.fstat(fd))
+    if now[0] < stamp[0]:
+        raise FormatError(
+            f"{source.label} has changed since it was opened: it was cut short, from {stamp[0]:,} "
+            f"bytes to {now[0]:,}. Open it again."
+        )
+    if now != stamp:
+        raise source.changed()
+
+
+def _read_at(source: Source, fd: int, offset: int, out: Array) -> None:
+    done = 0
+    while done < out.size:
+        rest = out[done : done + (1 << 30)].data  # macOS refuses 2 GiB at once
+        if hasattr(os, "preadv"):
+            count = os.preadv(fd, [rest], offset + done)
+        else:
+            with SEEKING(), io.FileIO(fd, closefd=False) as file:
+                file.seek(offset + done)
+                count = file.readinto(rest) or 0
+        if not count:
+            raise source.short_read(offset, out.size, done)
+        done += count
 
 
 class LocalFile(Source):
     fd: int | None = None
     head = b""
 
-    def __init__(self, path: str, status: os.stat_result, mode: str) -> None:
-        self.label = printable(path)
+    def __init__(self, path: str, shown: str, status: os.stat_result, mode: Mode) -> None:
+        self.label = printable(shown)
         self.path = absolute(path)
         self.status = status
         self.size = status.st_size
@@ -104,41 +144,41 @@ class LocalFile(Source):
 class MappedFile(LocalFile):
     gap = CHUNK_BYTES
 
-    def __init__(self, path: str, status: os.stat_result, mode: str, root: Array) -> None:
-        super().__init__(path, status, mode)
+    def __init__(
+        self, path: str, shown: str, status: os.stat_result, mode: Mode, root: Array
+    ) -> None:
+        LocalFile.__init__(self, path, shown, status, mode)
         self.root = root
 
-    def read_into(self, offset: int, out: Array) -> None:
-        out[:] = self.root[offset : offset + out.size]
-        self.release(offset, out.size)
+    def _scatter(self, offset: int, buffers: Sequence[Array]) -> None:
+        super()._scatter(offset, buffers)
+        self.release(offset, sum(map(NBYTES, buffers)))
 
-    def read(self, offset: int, size: int) -> bytes:
-        if offset + size <= len(self.head):
-            return self.head[offset : offset + size]
-        data = self.root[offset : offset + size].tobytes()
-        self.release(offset, size)
-        return data
+    def _read(self, offset: int, out: Array) -> None:
+        out[:] = self.root[offset : offset + out.size]
 
     def view(self, offset: int, size: int) -> Array:
         return self.root[offset : offset + size]
 
     def release(self, offset: int, size: int) -> None:
-        kernel.drop_pages(self.root, offset, offset + size)
+        if self.staged(offset, size) is None:
+            kernel.drop_pages(self.root, offset, offset + size)
 
 
 class WritableFile(MappedFile):
     """A copy-on-write map."""
 
     editable = True
+    concurrency = threads.CALLERS_MEMORY
 
-    def __init__(self, path: str, status: os.stat_result, root: Array, clean: MappedFile) -> None:
-        super().__init__(path, status, "writable", root)
+    def __init__(self, root: Array, clean: MappedFile) -> None:
+        super().__init__(clean.path, clean.label, clean.status, "writable", root)
         self._clean = clean
         self._lent: set[int] = set()  # the chunks in which a caller may have made edits
 
     def view(self, offset: int, size: int) -> Array:
         self._lent.update(range(offset // CHUNK_BYTES, (offset + size) // CHUNK_BYTES + 1))
-        return super().view(offset, size)
+        return self.root[offset : offset + size]
 
     def release(self, offset: int, size: int) -> None:
         """Keep the pages: dropping them would discard the edits."""
@@ -151,9 +191,8 @@ class WritableFile(MappedFile):
             part = slice(chunk * CHUNK_BYTES, (chunk + 1) * CHUNK_BYTES)
             if not np.array_equal(self.root[part], self._clean.root[part]):
                 raise ValueError(
-                    f"Arrays from {self.label} have been edited, and another process would "
-                    "read the "
-                    "file without the edits. Save the checkpoint and open the new file first."
+                    f"Arrays from {self.label} have been edited, and another process would read "
+                    "the file without the edits. Save the checkpoint and open the new file first."
                 )
             self._clean.release(part.start, CHUNK_BYTES)
         return super().__reduce__()
@@ -162,46 +201,85 @@ class WritableFile(MappedFile):
 class PlainFile(LocalFile):
     """Positioned reads. It owns `fd`; with None, it opens the path for each read."""
 
-    parallel = True
+    concurrency = threads.DISK
 
-    def __init__(self, path: str, status: os.stat_result, mode: str, fd: int | None) -> None:
-        self.fd = fd
+    def __init__(
+        self, path: str, shown: str, status: os.stat_result, mode: Mode, fd: int | None
+    ) -> None:
         self._close = os.close  # the module's globals may go first at exit
-        super().__init__(path, status, mode)
+        LocalFile.__init__(self, path, shown, status, mode)
+        self.fd = fd
 
     def __del__(self) -> None:
         if self.fd is not None:
             self._close(self.fd)
 
-    def read_into(self, offset: int, out: Array) -> None:
-        if self.fd is not None:
-            self._read(self.fd, offset, out)
-            return
-        fd = os.open(self.path, _READ)
+    def _scatter(self, offset: int, buffers: Sequence[Array]) -> None:
+        fd = os.open(self.path, _READ) if self.fd is None else self.fd
         try:
-            if not self.is_same(os.fstat(fd)):
+            if self.fd is None and not self.is_same(os.fstat(fd)):
                 raise self.changed()
-            self._read(fd, offset, out)
+            arrays: Any = buffers
+            size = sum(map(NBYTES, buffers))
+            at_once = size <= 1 << 30 and hasattr(os, "preadv")
+            if not at_once or os.preadv(fd, arrays, offset) < size:
+                for buffer in buffers:  # this goes on after a short read, or says why not
+                    _read_at(self, fd, offset, buffer.reshape(-1).view(np.uint8))
+                    offset += buffer.nbytes
+            _check_unchanged(self, fd, _stamp(self.status))
         finally:
-            os.close(fd)
+            if self.fd is None:
+                os.close(fd)
 
-    def scatter(self, offset: int, arrays: list[Array]) -> None:
-        if self.fd is not None and hasattr(os, "preadv"):
-            buffers: list[Any] = arrays
-            if os.preadv(self.fd, buffers, offset) == sum(map(NBYTES, arrays)):
-                return
-        super().scatter(offset, arrays)  # which goes on after a short read, or says why not
 
-    def _read(self, fd: int, offset: int, out: Array) -> None:
-        done = 0
-        while done < out.size:
-            rest = out[done : done + (1 << 30)].data  # macOS refuses 2 GiB at once
-            if hasattr(os, "preadv"):
-                count = os.preadv(fd, [rest], offset + done)
-            else:
-                with _SEEKING(), io.FileIO(fd, closefd=False) as file:
-                    file.seek(offset + done)
-                    count = file.readinto(rest) or 0
-            if not count:
-                raise self.short_read(offset, out.size, done)
-            done += count
+class FileObject(Source):
+    """A caller's binary file object, from its first byte."""
+
+    def __init__(self, file: Any, mode: Mode) -> None:
+        name = getattr(file, "name", None)
+        named = isinstance(name, str) and name
+        self.label = printable(redacted(str(name))) if named else f"<{type(file).__name__}>"
+        if isinstance(file, io.TextIOBase):
+            raise TypeError(f"{self.label} is open as text. Open it with mode 'rb'.")
+        if not hasattr(file, "seek") or not getattr(file, "seekable", lambda: True)():
+            raise ValueError(f"{self.label} cannot seek. Pass its bytes: tk.loads(file.read()).")
+        self.mode = mode
+        self._file = file
+        self._process = os.getpid()
+        with SEEKING():
+            self.size = file.seek(0, io.SEEK_END) or file.tell()
+        # Only what `open` returns is read by its descriptor: a gzip file has one too.
+        buffered = type(file) in (io.BufferedReader, io.BufferedRandom)
+        self._stamp = None
+        if type(file.raw if buffered else file) is io.FileIO:
+            file.flush()
+            self._stamp = _stamp(os.fstat(file.fileno()))
+        self._positioned = self._stamp is not None and hasattr(os, "preadv")
+        self.concurrency = threads.DISK if self._positioned else threads.IN_ORDER
+
+    def _read(self, offset: int, out: Array) -> None:
+        if self._positioned:
+            _read_at(self, self._file.fileno(), offset, out)
+        else:
+            self._seek_and_read(offset, out)
+        if self._stamp:
+            _check_unchanged(self, self._file.fileno(), self._stamp)
+
+    def _seek_and_read(self, offset: int, out: Array) -> None:
+        if os.getpid() != self._process and not isinstance(self._file, io.BytesIO):
+            raise Error(
+                f"{self.label} is a file object from before a fork, so other processes may move "
+                "its position. Open the checkpoint by its path, or in each worker."
+            )
+        with SEEKING():
+            self._file.seek(offset)
+            done = 0
+            while done < out.size:
+                data = self._file.read(min(CHUNK_BYTES, out.size - done))
+                if not data:
+                    raise self.short_read(offset, out.size, done)
+                out[done : done + len(data)] = np.frombuffer(data, np.uint8)
+                done += len(data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(f"{self.label} is a file object, which cannot be pickled. Open it by path.")

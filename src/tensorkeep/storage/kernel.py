@@ -92,3 +92,18 @@ def reserve(fd: int, size: int) -> None:
         code = ctypes.get_errno()
         if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):
             raise OSError(code, os.strerror(code))
+
+
+def sync(fd: int) -> None:
+    """Have a file's bytes, or a folder's entries, survive a loss of power."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # there, fsync stops at the drive's own cache
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):  # as SMB answers
+                raise
+        else:
+            return
+    os.fsync(fd)

@@ -4,47 +4,76 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
-from tensorkeep.storage import atomic
+from tensorkeep.storage import atomic, kernel
 from tensorkeep.storage.files import BINARY, absolute, open_file
-from tensorkeep.storage.location import Location
+from tensorkeep.storage.location import Location, Support
 from tensorkeep.storage.sinks import Descriptor, FileSink, Sink
-from tensorkeep.storage.source import Source
+from tensorkeep.storage.source import Mode, Source
+
+
+def locate(
+    path: str | os.PathLike[Any], storage_options: Mapping[str, Any] | None = None
+) -> Location:
+    """From a caller's path or URL."""
+    text = path if type(path) is str else os.fsdecode(path)
+    if "://" not in text or not re.match(r"[A-Za-z][\w+.-]+(://|::)", text):
+        return LocalPath(text)
+    from tensorkeep.storage.remote import locate_url
+
+    return locate_url(text, dict(storage_options or {}))
 
 
 class LocalPath(Location):
-    def __init__(self, path: str) -> None:
-        self.path = path
+    """It means what it meant when it was made, whatever `chdir` follows."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LocalPath, (absolute(self.path),)
+    _rewrites = False  # whether `stage` found that a file here can be opened and written again
+
+    def __init__(self, path: str, shown: str | None = None) -> None:
+        self.path = absolute(path) if path else path
+        self._shown = path if shown is None else shown
+
+    def __str__(self) -> str:
+        return self._shown
 
     def child(self, name: str) -> Location:
-        return LocalPath(os.path.join(self.path, name))
+        return LocalPath(os.path.join(self.path, name), os.path.join(self._shown, name))
 
     def parent(self) -> Location:
-        return LocalPath(os.path.dirname(self.path))
+        return LocalPath(os.path.dirname(self.path), os.path.dirname(self._shown))
 
-    def open(self, mode: str, hold: bool = True) -> Source:
+    def open(self, mode: Mode, keep_open: bool = True) -> Source:
         try:
-            return open_file(self.path, mode, hold)
+            return open_file(self.path, mode, keep_open, self._shown)
         except PermissionError:
             if os.path.isdir(self.path):  # how Windows refuses to open a folder
-                raise IsADirectoryError(errno.EISDIR, "Is a folder", self.path) from None
+                raise IsADirectoryError(errno.EISDIR, "Is a folder", self._shown) from None
             raise
+
+    def changed_at(self) -> object:
+        return os.stat(self.path).st_mtime_ns
+
+    def locked(self) -> AbstractContextManager[object]:
+        from tensorkeep.storage import locks
+
+        return locks.locked(self.path)
 
     def names(self) -> list[str]:
         return os.listdir(self.path)
 
     def make_folder(self) -> None:
         try:
-            os.stat(self.path)  # makedirs would hide a failing disk behind "File exists"
+            status = os.stat(self.path)  # makedirs would hide a failing disk behind "File exists"
         except FileNotFoundError:
             os.makedirs(self.path, exist_ok=True)
+        else:
+            if not stat.S_ISDIR(status.st_mode):
+                raise atomic.not_a_folder(self._shown)
 
     @contextmanager
     def replacing(self, durable: bool) -> Iterator[Sink]:
@@ -62,9 +91,8 @@ class LocalPath(Location):
         mode = stat.S_IFREG
         with suppress(OSError):
             mode = os.stat(self.path).st_mode
-        if stat.S_ISDIR(mode) or self.path.endswith(("/", os.sep)):
-            message = "This is a folder. Name a file in it, or pass max_shard_size"
-            raise IsADirectoryError(errno.EISDIR, message, self.path)
+        if stat.S_ISDIR(mode) or self._shown.endswith(("/", os.sep)):
+            raise atomic.not_a_file(self._shown)
         return not stat.S_ISREG(mode)
 
     def spool_folder(self, sharded: bool) -> str | None:
@@ -82,24 +110,26 @@ class LocalPath(Location):
     def stage(self, final: Location) -> None:
         if isinstance(final, LocalPath) and final._is_device():
             raise ValueError(f"{final.label} is a pipe or a device, which cannot be replaced.")
-        # Created by the caller and only opened by the task, so a late task cannot leave litter.
-        os.close(os.open(self.path, atomic.CREATE, 0o666))
+        self._rewrites = atomic.can_rewrite(self.path)
 
     @contextmanager
     def filling(self, durable: bool) -> Iterator[Sink]:
-        fd = os.open(self.path, os.O_WRONLY | BINARY)
+        # Where it can, the caller creates the file and the task only opens it, so that a task
+        # that starts late cannot leave litter.
+        fd = os.open(self.path, os.O_WRONLY | BINARY if self._rewrites else atomic.CREATE, 0o666)
         try:
-            yield Descriptor(fd)
+            yield Descriptor(fd, lambda: self._rewrites)
             if durable:
-                os.fsync(fd)
+                kernel.sync(fd)
         finally:
             os.close(fd)
 
-    def abilities(self) -> tuple[bool, bool]:
-        first, second, third = (LocalPath(f"{self.path}.{n}") for n in range(3))
-        first.stage(second)
-        can_link = _works(os.link, first.path, second.path)
-        return _works(os.replace, first.path, third.path), can_link
+    def support(self) -> Support:
+        first, second, third = (f"{self.path}.{n}" for n in range(3))
+        os.close(os.open(first, atomic.CREATE, 0o666))
+        links = _works(os.link, first, second)
+        renames = _works(os.replace, first, third)
+        return Support(renames, links, renames)
 
     def link(self, to: Location) -> None:
         os.link(self.path, to.path)

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 from tensorkeep.errors import printable
 from tensorkeep.storage.sinks import Sink
-from tensorkeep.storage.source import Source
+from tensorkeep.storage.source import Mode, Source
+
+
+class Support(NamedTuple):
+    """What a folder's store or mount can do."""
+
+    replaces: bool  # a file can take another's place
+    links: bool  # a file can have a second name, if only by a copy
+    renames_freely: bool  # moving a file copies nothing
 
 
 class Location:
     path: str
+    concurrency = 0  # of requests to its store
+    publishes_whole = False  # whether `filling` shows nothing of a file until it is complete
 
     def __str__(self) -> str:
         """As a caller would write it."""
@@ -18,6 +30,7 @@ class Location:
 
     @property
     def label(self) -> str:
+        """For messages: it holds no secret."""
         return printable(str(self))
 
     def child(self, name: str) -> Location:
@@ -26,16 +39,27 @@ class Location:
     def parent(self) -> Location:
         raise NotImplementedError
 
-    def open(self, mode: str, hold: bool = True) -> Source:
-        """Raises IsADirectoryError for a folder. Without `hold`, no descriptor stays open."""
+    def open(self, mode: Mode, keep_open: bool = True) -> Source:
+        """Raises IsADirectoryError for a folder. Without `keep_open`, it holds no descriptor."""
         raise NotImplementedError
 
     def names(self) -> list[str]:
         """What this folder holds."""
         raise NotImplementedError
 
+    def changed_at(self) -> object:
+        """Differs after this folder's names have changed, as far as the store says."""
+        return None
+
     def make_folder(self) -> None:
         raise NotImplementedError
+
+    def check_is_no_folder(self) -> None:
+        """Raise, where a store would let a file be saved under a folder's name."""
+
+    def locked(self) -> AbstractContextManager[object]:
+        """Within the block, no other writer has this folder, if its store has locks."""
+        return nullcontext()
 
     def replacing(self, durable: bool) -> AbstractContextManager[Sink]:
         """A sink whose bytes replace this file at once, when the block ends well."""
@@ -49,11 +73,11 @@ class Location:
 
     def filling(self, durable: bool) -> AbstractContextManager[Sink]:
         """A sink for a staged name. It may be opened in another process."""
-        return self.replacing(durable)
+        raise NotImplementedError
 
-    def abilities(self) -> tuple[bool, bool]:
-        """Whether files can be renamed, and linked, here. Leaves files whose names begin so."""
-        return True, True
+    def support(self) -> Support:
+        """Try it out beside this new name. It may leave files whose names begin so."""
+        raise NotImplementedError
 
     def link(self, to: Location) -> None:
         """Give these bytes a second name, which is free."""
@@ -64,6 +88,14 @@ class Location:
 
     def remove(self) -> None:
         """Remove this file, if it is there."""
+        raise NotImplementedError
+
+    def commits_at_once(self) -> bool:
+        """Whether `commit` is the way to change this folder."""
+        return False
+
+    def commit(self, added: Mapping[str, str], removed: Sequence[str]) -> None:
+        """In one step, put local files into this folder by name, and remove others."""
         raise NotImplementedError
 
     def sync(self) -> None:

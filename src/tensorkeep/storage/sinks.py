@@ -5,50 +5,72 @@ from __future__ import annotations
 import errno
 import io
 import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tensorkeep.format.dtypes import Array
 from tensorkeep.storage import kernel
+from tensorkeep.storage.files import SEEKING
+
+Chunk = bytes | Array  # an array is flat uint8
 
 
 class Sink:
+    """Takes a file's bytes. Unless it `is_positioned`, they come in order, from one thread."""
+
+    concurrency = 0
+
     def reserve(self, size: int) -> None:
         """Say how many bytes will come."""
 
-    def write(self, data: memoryview) -> None:
+    def write(self, position: int, chunks: Sequence[Chunk]) -> None:
+        """Chunks are valid only until this returns."""
         raise NotImplementedError
 
-    def can_rewind(self) -> bool:
+    def memory(self, position: int, size: int) -> Array | None:
+        """The very memory of that part of the file, to be filled in place of a `write`."""
+        return None
+
+    def is_positioned(self) -> bool:
+        """Whether any thread may write at any position."""
         return False
 
-    def rewrite_start(self, data: bytes) -> None:
-        """Replace the first bytes. Only after the last `write`, and only if `can_rewind()`."""
-        raise NotImplementedError
+    def can_rewind(self) -> bool:
+        """Whether position 0 may be written again, after everything else."""
+        return self.is_positioned()
 
 
 class Descriptor(Sink):
-    """A new regular file."""
+    """A regular file. `probe` says whether its mount takes writes out of order."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, probe: Callable[[], bool] = lambda: True) -> None:
         self._fd = fd
+        self._probe = probe
+        self._positioned: bool | None = None
 
     def reserve(self, size: int) -> None:
         kernel.reserve(self._fd, size)
 
-    def write(self, data: memoryview) -> None:
-        while data:
-            count = os.write(self._fd, data)
-            if not count:
-                raise OSError(errno.EIO, "The disk accepts no more bytes")
-            data = data[count:]
+    def write(self, position: int, chunks: Sequence[Chunk]) -> None:
+        for chunk in chunks:
+            data = memoryview(chunk)  # type: ignore[arg-type]
+            while data:
+                if hasattr(os, "pwrite"):
+                    count = os.pwrite(self._fd, data, position)
+                else:
+                    with SEEKING():
+                        os.lseek(self._fd, position, os.SEEK_SET)
+                        count = os.write(self._fd, data)
+                if not count:
+                    raise OSError(errno.EIO, "The disk accepts no more bytes")
+                data, position = data[count:], position + count
 
-    def can_rewind(self) -> bool:
-        return True
-
-    def rewrite_start(self, data: bytes) -> None:
-        os.lseek(self._fd, 0, os.SEEK_SET)
-        self.write(memoryview(data))
+    def is_positioned(self) -> bool:
+        if self._positioned is None:
+            self._positioned = self._probe()
+        return self._positioned
 
 
 class FileSink(Sink):
@@ -60,17 +82,33 @@ class FileSink(Sink):
         self._file = file
         self._written = 0
 
-    def write(self, data: memoryview) -> None:
-        self._written += len(data)
-        while data:
-            count = self._file.write(data)
-            if count is None and not isinstance(self._file, io.RawIOBase):
-                return  # many wrappers return nothing
-            if not count:
-                raise BlockingIOError(
-                    errno.EAGAIN, "The stream takes no bytes. Pass a blocking one."
-                )
-            data = data[count:]
+    def write(self, position: int, chunks: Sequence[Chunk]) -> None:
+        size = sum(map(len, chunks))
+        if position == self._written:
+            self._written += size
+            self._append(chunks)
+            return
+        end = self._file.tell()
+        start = end - self._written + position
+        self._file.seek(start)
+        self._append(chunks)
+        self._file.flush()
+        if self._file.tell() != start + size:
+            raise OSError(errno.ESPIPE, "The file only appends. Open it with mode 'wb' or 'ab'.")
+        self._file.seek(end)
+
+    def _append(self, chunks: Sequence[Chunk]) -> None:
+        for chunk in chunks:
+            data = memoryview(chunk)  # type: ignore[arg-type]
+            while data:
+                count = self._file.write(data)
+                if count is None and not isinstance(self._file, io.RawIOBase):
+                    break  # many wrappers return nothing
+                if not count:
+                    raise BlockingIOError(
+                        errno.EAGAIN, "The stream takes no bytes. Pass a blocking one."
+                    )
+                data = data[count:]
 
     def flush(self, durable: bool) -> None:
         """So that a full disk fails the save, and not some later write of the caller's."""
@@ -79,7 +117,7 @@ class FileSink(Sink):
             file.flush()
         raw = getattr(file, "raw", file)
         if durable and isinstance(raw, io.FileIO) and raw.seekable():
-            os.fsync(raw.fileno())
+            kernel.sync(raw.fileno())
 
     def can_rewind(self) -> bool:
         file = self._file
@@ -94,16 +132,6 @@ class FileSink(Sink):
             return False
         return True
 
-    def rewrite_start(self, data: bytes) -> None:
-        end = self._file.tell()
-        start = end - self._written
-        self._file.seek(start)
-        self.write(memoryview(data))
-        self._file.flush()
-        if self._file.tell() != start + len(data):
-            raise OSError(errno.ESPIPE, "The file only appends. Open it with mode 'wb' or 'ab'.")
-        self._file.seek(end)
-
 
 class BytesSink(Sink):
     """One `bytes` object, filled in place."""
@@ -112,19 +140,18 @@ class BytesSink(Sink):
         # A BytesIO lends out the bytes that it alone holds, and later gives them up uncopied.
         self._file = io.BytesIO(bytes(size))
         self._buffer = np.frombuffer(self._file.getbuffer(), np.uint8)
-        self._position = 0
         kernel.prefer_huge_pages(self._buffer)
 
-    def write(self, data: memoryview) -> None:
-        self._buffer[self._position : self._position + len(data)] = np.frombuffer(data, np.uint8)
-        self._position += len(data)
+    def write(self, position: int, chunks: Sequence[Chunk]) -> None:
+        for chunk in chunks:
+            self._buffer[position : position + len(chunk)] = np.frombuffer(chunk, np.uint8)  # type: ignore[arg-type]
+            position += len(chunk)
 
-    def can_rewind(self) -> bool:
+    def memory(self, position: int, size: int) -> Array:
+        return self._buffer[position : position + size]
+
+    def is_positioned(self) -> bool:
         return True
-
-    def rewrite_start(self, data: bytes) -> None:
-        self._position = 0
-        self.write(memoryview(data))
 
     def result(self) -> bytes:
         del self._buffer

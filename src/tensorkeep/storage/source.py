@@ -1,55 +1,101 @@
-"""`Source`: bytes that can be read at any offset, from any thread. Reads are whole, or raise."""
+"""`Source`: bytes that can be read at any offset, with no position that readers share.
+
+The contract:
+
+    read_into(offset, buffers)   fill C-order arrays one after another, whole, or raise
+    view(offset, size)           the bytes without a copy, if the source and its mode allow that
+    concurrency                  what its reads ask of the threads: see `threads`
+
+A subclass defines `_read`. Ranges can be *staged*: read ahead, in few requests, and then served
+from memory to whatever asks for them, so that no reader needs to know about joining.
+"""
 
 from __future__ import annotations
 
 import io
-from typing import Any
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal
 
 import numpy as np
 
 from tensorkeep.errors import Error, FormatError
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage.threads import ProcessLock
+from tensorkeep.storage import threads
 
-# The most that streaming holds of one tensor at a time.
-CHUNK_BYTES = 8 << 20
-MODES = ("view", "writable", "copy")
+# The most that a thread reads, converts or writes in one go.
+CHUNK_BYTES = 4 << 20
+Mode = Literal["view", "writable", "copy"]
+Range = tuple["Source", int, int]  # its offset and size
+# For each source, the sorted offsets of the ranges that were read ahead, and their bytes.
+Stage = dict["Source", tuple[list[int], list[Array]]]
+
+_stages: ContextVar[tuple[Stage, ...]] = ContextVar("tensorkeep stages", default=())
+_unconfirmed: ContextVar[set[Source] | None] = ContextVar("tensorkeep versions", default=None)
 
 
 class Source:
     label: str  # for messages
     size: int
-    mode: str
+    mode: Mode
+    concurrency = 0
     gap = 4096  # reading this many unwanted bytes costs less than another read
-    parallel = False  # whether reads gain from threads
     editable = False  # whether a caller's edits to views show in later reads
 
-    def read_into(self, offset: int, out: Array) -> None:
+    def _read(self, offset: int, out: Array) -> None:
         """Fill `out`, a flat uint8 array."""
         raise NotImplementedError
 
-    def scatter(self, offset: int, arrays: list[Array]) -> None:
-        """Fill C-order arrays of any dtype, one after another, by one read."""
-        outs = [array.reshape(-1).view(np.uint8) for array in arrays]
-        if len(outs) == 1:
-            self.read_into(offset, outs[0])
-            return
-        data = np.empty(sum(map(len, outs)), np.uint8)
-        self.read_into(offset, data)
-        for out in outs:
-            out[:], data = data[: out.size], data[out.size :]
+    def _scatter(self, offset: int, buffers: Sequence[Array]) -> None:
+        if len(buffers) == 1:
+            self._read(offset, as_bytes(buffers[0]))
+        else:
+            _deal(self.fetch(offset, sum([buffer.nbytes for buffer in buffers])), buffers)
 
-    def read(self, offset: int, size: int) -> bytes:
-        out = np.empty(size, np.uint8)
-        self.read_into(offset, out)
-        return out.tobytes()
+    def read_into(self, offset: int, buffers: Sequence[Array]) -> None:
+        if _stages.get():
+            data = self.staged(offset, sum([buffer.nbytes for buffer in buffers]))
+            if data is not None:
+                _deal(data, buffers)
+                return
+        self._scatter(offset, buffers)
 
     def view(self, offset: int, size: int) -> Array | None:
-        """The bytes without a copy, if this source and its mode allow that."""
         return None
 
     def release(self, offset: int, size: int) -> None:
         """Say that a view has been streamed, and need not stay resident."""
+
+    def requests(self, offset: int, size: int) -> list[Range]:
+        """What a read of this range will ask of a distant store, as far as that is known."""
+        return [(self, offset, size)] if self.concurrency & threads.DISTANT else []
+
+    def staged(self, offset: int, size: int) -> Array | None:
+        for stage in _stages.get():
+            if self in stage:
+                starts, arrays = stage[self]
+                at = bisect_right(starts, offset) - 1
+                if at >= 0 and offset + size <= starts[at] + arrays[at].size:
+                    return arrays[at][offset - starts[at] :][:size]
+        return None
+
+    def fetch(self, offset: int, size: int) -> Array:
+        """The bytes, to be read and not kept: a view if there is one, else a copy."""
+        data = self.view(offset, size)
+        if data is None and (data := self.staged(offset, size)) is None:
+            data = np.empty(size, np.uint8)
+            self.read_into(offset, [data])
+        return data
+
+    def read(self, offset: int, size: int) -> bytes:
+        out = np.empty(size, np.uint8)
+        self.read_into(offset, [out])
+        return out.tobytes()
+
+    def locate(self) -> None:
+        """Make sure that its bytes are where its container says."""
 
     def pristine(self) -> Source:
         """The same bytes without the caller's edits."""
@@ -58,14 +104,6 @@ class Source:
     def is_current(self) -> bool:
         """Whether its name still leads to these bytes."""
         return True
-
-    def fetch(self, offset: int, size: int) -> Array:
-        """A view if there is one, else a copy."""
-        data = self.view(offset, size)
-        if data is None:
-            data = np.empty(size, np.uint8)
-            self.read_into(offset, data)
-        return data
 
     def short_read(self, offset: int, wanted: int, got: int) -> FormatError:
         return FormatError(
@@ -77,17 +115,128 @@ class Source:
         return Error(f"{self.label} has changed since it was opened. Open it again.")
 
 
+def as_bytes(array: Array) -> Array:
+    """A C-order array's memory."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def _deal(data: Array, buffers: Sequence[Array]) -> None:
+    done = 0
+    for buffer in buffers:
+        as_bytes(buffer)[:] = data[done : done + buffer.nbytes]
+        done += buffer.nbytes
+
+
+def joined(ranges: Iterable[Range]) -> list[Range]:
+    """The fewest reads that cover `ranges`, skipping only the gaps that are worth skipping."""
+    groups: dict[Source, list[tuple[int, int]]] = {}
+    for source, offset, size in ranges:
+        if size:
+            groups.setdefault(source, []).append((offset, offset + size))
+    reads = []
+    for source, spans in groups.items():
+        spans.sort()
+        start, stop = spans[0]
+        for low, high in spans:
+            if low > stop + source.gap:
+                reads.append((source, start, stop - start))
+                start = low
+            stop = max(stop, high)
+        reads.append((source, start, stop - start))
+    return reads
+
+
+def read_ahead(ranges: Iterable[Range]) -> Stage:
+    """Fetch ranges, side by side where their source allows, for `staging`."""
+    reads = joined(ranges)
+    stage: Stage = {}
+    concurrency = 0
+    for source, _, _ in reads:
+        concurrency |= source.concurrency
+    count = 1 if concurrency & threads.IN_ORDER else threads.count(concurrency)
+    fetched = threads.gather(lambda read: read[0].fetch(*read[1:]), reads, count)
+    for (source, offset, _), data in zip(reads, fetched, strict=True):
+        starts, arrays = stage.setdefault(source, ([], []))
+        starts.append(offset)
+        arrays.append(data)
+    return stage
+
+
+@contextmanager
+def staging(stage: Stage) -> Iterator[None]:
+    """Within the block, and on the threads that it starts, reads are served from `stage`."""
+    token = _stages.set((*_stages.get(), stage))
+    try:
+        yield
+    finally:
+        _stages.reset(token)
+        for source, (starts, arrays) in stage.items():
+            for start, array in zip(starts, arrays, strict=True):
+                source.release(start, array.size)
+
+
+@contextmanager
+def one_version() -> Iterator[None]:
+    """Where a store's answers do not say which version they are, look once, when the block ends."""
+    if _unconfirmed.get() is not None:
+        yield
+        return
+    sources: set[Source] = set()
+    token = _unconfirmed.set(sources)
+    try:
+        yield
+    except Error:
+        _confirm(list(sources))  # a file that changed midway looks damaged
+        raise
+    else:
+        _confirm(list(sources))
+    finally:
+        _unconfirmed.reset(token)
+
+
+def confirm_later(source: Source) -> None:
+    waiting = _unconfirmed.get()
+    if waiting is None:
+        _confirm([source])
+    else:
+        waiting.add(source)
+
+
+def _confirm(sources: list[Source]) -> None:
+    together = all(source.concurrency == threads.DISTANT for source in sources)
+    count = threads.count(threads.DISTANT) if together else 1
+    current = threads.gather(lambda source: source.is_current(), sources, count)
+    if not all(current):
+        raise sources[current.index(False)].changed()
+
+
+def stream(source: Source, offset: int, size: int) -> Iterator[Array]:
+    """A range of bytes in order, releasing mapped pages behind it."""
+    # A distant source spreads one large read over its threads.
+    distant = source.concurrency & threads.DISTANT
+    step = CHUNK_BYTES * (threads.count(source.concurrency) if distant else 1)
+    for start in range(offset, offset + size, step):
+        count = min(step, offset + size - start)
+        yield source.fetch(start, count)
+        source.release(start, count)
+
+
 class Buffer(Source):
     """Bytes in memory."""
 
-    def __init__(self, data: Any, mode: str, label: str = "<bytes>") -> None:
+    concurrency = threads.CALLERS_MEMORY
+
+    def __init__(self, data: Any, mode: Mode, label: str = "<bytes>") -> None:
         self.root: Array = np.frombuffer(memoryview(data).toreadonly(), np.uint8)
         self.label = label
         self.size = self.root.size
         self.mode = mode
 
-    def read_into(self, offset: int, out: Array) -> None:
+    def _read(self, offset: int, out: Array) -> None:
         out[:] = self.root[offset : offset + out.size]
+
+    def fetch(self, offset: int, size: int) -> Array:
+        return self.root[offset : offset + size]
 
     def read(self, offset: int, size: int) -> bytes:
         return self.root[offset : offset + size].tobytes()
@@ -100,34 +249,39 @@ class Buffer(Source):
         return Buffer, (self.root.tobytes(), self.mode, self.label)
 
 
-class FileObject(Source):
-    """A binary file object, from its first byte. Never by fileno(), which may be a gzip's."""
+class Window(Source):
+    """A range of another source, as if it were a file of its own."""
 
-    def __init__(self, file: Any, mode: str) -> None:
-        name = getattr(file, "name", None)
-        self.label = name if isinstance(name, str) and name else f"<{type(file).__name__}>"
-        if isinstance(file, io.TextIOBase):
-            raise TypeError(f"{self.label} is open as text. Open it with mode 'rb'.")
-        if not hasattr(file, "seek") or not getattr(file, "seekable", lambda: True)():
-            raise ValueError(f"{self.label} cannot seek. Pass its bytes: tk.loads(file.read()).")
-        self.mode = mode
-        self._file = file
-        self._lock = ProcessLock()
-        self.size = file.seek(0, io.SEEK_END) or file.tell()
+    def __init__(self, whole: Source, start: int, size: int, label: str | None = None) -> None:
+        self.whole = whole
+        self._start = start
+        self.size = size
+        self.label = label or whole.label
+        self.mode = whole.mode
+        self.concurrency = whole.concurrency
+        self.gap = whole.gap
+        self.editable = whole.editable
 
-    def read_into(self, offset: int, out: Array) -> None:
-        with self._lock():
-            self._file.seek(offset)
-            done = 0
-            while done < out.size:
-                data = self._file.read(min(CHUNK_BYTES, out.size - done))
-                if not data:
-                    raise self.short_read(offset, out.size, done)
-                out[done : done + len(data)] = np.frombuffer(data, np.uint8)
-                done += len(data)
+    @property
+    def start(self) -> int:
+        return self._start
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError(f"{self.label} is a file object, which cannot be pickled. Open it by path.")
+    def _scatter(self, offset: int, buffers: Sequence[Array]) -> None:
+        self.whole.read_into(self.start + offset, buffers)
+
+    def view(self, offset: int, size: int) -> Array | None:
+        return self.whole.view(self.start + offset, size)
+
+    def release(self, offset: int, size: int) -> None:
+        self.whole.release(self.start + offset, size)
+
+    def requests(self, offset: int, size: int) -> list[Range]:
+        return self.whole.requests(self.start + offset, size)
+
+    def pristine(self) -> Source:
+        if not self.editable:
+            return self
+        return Window(self.whole.pristine(), self.start, self.size, self.label)
 
 
 class Stream(io.RawIOBase):
@@ -150,6 +304,6 @@ class Stream(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         size = max(0, min(len(buffer), self._source.size - self._position))
         if size:
-            self._source.read_into(self._position, np.frombuffer(buffer, np.uint8, size))
+            self._source.read_into(self._position, [np.frombuffer(buffer, np.uint8, size)])
         self._position += size
         return size

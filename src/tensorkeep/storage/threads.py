@@ -4,49 +4,179 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from typing import Any, Generic, TypeVar
 
-T = TypeVar("T")
+from tensorkeep.errors import quoted
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+# What reading something asks of the threads. A source's or tensor's `concurrency` is a set of these.
+IN_ORDER = 1  # one read at a time, in the calling thread
+DISK = 2  # gains from a few reads in flight, even on one core, when the cache is cold
+DISTANT = 4  # each request waits on a network: join them, and keep many in flight
+USER_CODE = 8  # runs a caller's function
+CALLERS_MEMORY = 16  # lies in memory that such a function could change
+
+_DISK_THREADS = 4
+_DISTANT_THREADS = 16
+
+_cap: ContextVar[int | None] = ContextVar("tensorkeep threads", default=None)
 
 
 def cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
-    return min(8, len(affinity(0)) if affinity else os.cpu_count() or 1)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
-def for_each(work: Callable[[T], object], jobs: Sequence[T], threads: int) -> None:
-    """Run `work` on every job, in the calling thread and up to `threads - 1` others."""
-    waiting = list(reversed(jobs))
-    failures: list[BaseException] = []
+def count(concurrency: int) -> int:
+    """How many threads to use here, the calling one included."""
+    cap = _cap.get()
+    if concurrency & DISTANT:
+        return cap or _DISTANT_THREADS
+    wanted = max(cores(), _DISK_THREADS if concurrency & DISK else 1)
+    return min(wanted, cap or wanted)
 
-    def drain() -> None:
-        while not failures:
-            try:
-                job = waiting.pop()
-            except IndexError:
-                return
-            try:
-                work(job)
-            except BaseException as error:
-                failures.append(error)
 
-    helpers = []
+def checked_cap(threads: int | None) -> int | None:
+    if threads is not None and (type(threads) is bool or not hasattr(threads, "__index__")):
+        raise TypeError(f"threads must be a whole number or None, not {quoted(threads)}.")
+    if threads is not None and threads < 1:
+        raise ValueError(f"threads must be at least 1, not {threads}.")
+    return threads
+
+
+@contextmanager
+def capped(threads: int | None) -> Iterator[None]:
+    """Within the block, use at most this many threads. A tighter cap around it still holds."""
+    outer = _cap.get()
+    token = _cap.set(min(threads, outer or threads) if checked_cap(threads) and threads else outer)
     try:
-        for _ in range(min(threads, len(jobs)) - 1):
-            helper = threading.Thread(target=drain, name="tensorkeep")
-            try:
-                helper.start()
-            except RuntimeError:  # no more threads may start: at a limit, or in an atexit hook
-                break
-            helpers.append(helper)
-        drain()
+        yield
     finally:
-        waiting.clear()
-        for helper in helpers:
-            helper.join()
-    if failures:
-        raise failures.pop(0)
+        _cap.reset(token)
+
+
+def run(
+    work: Callable[[Job], Result],
+    jobs: Sequence[Job],
+    threads: int,
+    then: Callable[[Result], object] = lambda result: None,
+    ahead: int | None = None,
+    on_failure: Callable[[], object] = lambda: None,
+) -> None:
+    """Start `work` on each job in order, in the calling thread and up to `threads - 1` others.
+
+    `then` gets each result in the jobs' order, in the calling thread. No more than `ahead` jobs
+    are under way or waiting for it. The failure that is raised is that of the earliest job.
+    `on_failure` runs before the other threads are awaited, to wake any that wait for a turn.
+    """
+    if threads < 2 or len(jobs) < 2:
+        for job in jobs:
+            then(work(job))
+        return
+    _Crew(work, jobs, ahead or len(jobs)).run(threads, then, on_failure)
+
+
+def gather(work: Callable[[Job], Result], jobs: Sequence[Job], threads: int) -> list[Result]:
+    results: list[Result] = []
+    run(work, jobs, threads, results.append)
+    return results
+
+
+class _Crew(Generic[Job, Result]):
+    def __init__(self, work: Callable[[Job], Result], jobs: Sequence[Job], ahead: int) -> None:
+        self._work = work
+        self._jobs = jobs
+        self._ahead = ahead
+        self._started = self._delivered = 0
+        self._stopped = False
+        self._finished: dict[int, tuple[Any, BaseException | None]] = {}
+        self._changed = threading.Condition()
+
+    def run(
+        self, threads: int, then: Callable[[Result], object], on_failure: Callable[[], object]
+    ) -> None:
+        size = min(threads, len(self._jobs))
+        # Work that spreads itself over threads gets what this crew leaves.
+        self._share = threads // size
+        helpers = []
+        try:
+            for _ in range(size - 1):
+                helper = threading.Thread(
+                    target=copy_context().run, args=[self._help], name="tensorkeep"
+                )
+                try:
+                    helper.start()
+                except RuntimeError:  # no more threads may start: at a limit, or in an atexit hook
+                    break
+                helpers.append(helper)
+            while self._delivered < len(self._jobs):
+                self._step(then)
+        except BaseException:
+            on_failure()
+            raise
+        finally:
+            with self._changed:
+                self._stopped = True
+                self._changed.notify_all()
+            for helper in helpers:
+                helper.join()
+            self._finished.clear()
+
+    def _may_start(self) -> bool:
+        limit = min(len(self._jobs), self._delivered + self._ahead)
+        return self._started < limit and not self._stopped
+
+    def _claim(self) -> int:
+        self._started += 1
+        return self._started - 1
+
+    def _step(self, then: Callable[[Result], object]) -> None:
+        """Deliver the next result if it is there, and otherwise work."""
+        with self._changed:
+            while self._delivered not in self._finished and not self._may_start():
+                self._changed.wait()
+            finished = self._finished.pop(self._delivered, None)
+            number = -1 if finished else self._claim()
+        if finished is None:
+            self._do(number, Exception)
+            return
+        if finished[1] is not None:
+            try:
+                raise finished[1]
+            finally:
+                del finished  # or the traceback would hold itself, and with it open files
+        then(finished[0])
+        with self._changed:
+            self._delivered += 1
+            if self._ahead < len(self._jobs):
+                self._changed.notify_all()
+
+    def _help(self) -> None:
+        while True:
+            with self._changed:
+                while not self._may_start():
+                    if self._stopped or self._started == len(self._jobs):
+                        return
+                    self._changed.wait()
+                number = self._claim()
+            self._do(number, BaseException)
+
+    def _do(self, number: int, deferred: type[BaseException]) -> None:
+        token = _cap.set(self._share)
+        try:
+            self._finished[number] = self._work(self._jobs[number]), None
+        except deferred as error:
+            self._stopped = True
+            self._finished[number] = None, error
+        finally:
+            _cap.reset(token)
+        with self._changed:
+            self._changed.notify_all()
 
 
 class ProcessLock:
@@ -58,3 +188,6 @@ class ProcessLock:
     def __call__(self) -> threading.RLock:
         pid = os.getpid()
         return self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProcessLock, ()

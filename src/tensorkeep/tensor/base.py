@@ -1,19 +1,42 @@
-"""`Tensor`, which every source makes, every transform wraps and the writer consumes."""
+"""`Tensor`, which every source makes, every transform wraps and `transfer` moves.
+
+The contract:
+
+    spec             the element type and the shape
+    inputs           the tensors that it is made from
+    key()            equal for two tensors only if their values must be
+    reindex(how)     a slice, flip or transpose of it, which reads no more than it must
+    extent()         where its bytes lie, if it is just bytes
+    read_into(out)   fill an array of its dtype and shape
+
+Nothing reads a large tensor in one go: `transfer` cuts it into boxes with `reindex`. A graph may be
+thousands of tensors deep, so nothing here recurses over `inputs`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from tensorkeep.errors import UnsupportedError
-from tensorkeep.format import packing
 from tensorkeep.format.dtypes import UNSUPPORTED, Array, Shape, Spec
 from tensorkeep.format.records import View
 from tensorkeep.format.strides import significant
-from tensorkeep.storage.source import CHUNK_BYTES
-from tensorkeep.tensor.blocks import blocks_of, regroup
+from tensorkeep.storage.source import Source
+from tensorkeep.tensor.checksum import Checksum
+
+Node = TypeVar("Node")
+
+
+class Extent(NamedTuple):
+    """The bytes of a tensor, exactly as a safetensors file would hold them."""
+
+    source: Source
+    offset: int
+    size: int
+    checksum: Checksum | None  # of these bytes, or of a larger range that holds them
 
 
 class Place(NamedTuple):
@@ -24,13 +47,8 @@ class Place(NamedTuple):
     strides: Shape  # in bits
 
     def key(self, spec: Spec) -> Hashable:
-        return (
-            self.space,
-            self.address,
-            spec.type,
-            spec.shape,
-            significant(spec.shape, self.strides),
-        )
+        strides = significant(spec.shape, self.strides)
+        return self.space, self.address, spec.element.code, spec.shape, strides
 
 
 class Reindex(NamedTuple):
@@ -46,24 +64,62 @@ class Reindex(NamedTuple):
         ranges = tuple(range(n)[(slices or {}).get(i, slice(None))] for i, n in enumerate(shape))
         return Reindex(ranges, tuple(range(len(shape))) if axes is None else axes)
 
+    @staticmethod
+    def box(ranges: Iterable[range]) -> Reindex:
+        own = tuple(ranges)
+        return Reindex(own, tuple(range(len(own))))
+
     @property
     def shape(self) -> Shape:
-        return tuple(len(self.ranges[axis]) for axis in self.axes)
+        return tuple([len(self.ranges[axis]) for axis in self.axes])
+
+    def slices(self) -> tuple[Any, ...]:
+        """An index that takes the ranges, and gives an array even of a scalar."""
+        return (*map(as_slice, self.ranges), ...)
 
     def apply(self, array: Array) -> Array:
-        slices = [
-            slice(r[0], r.stop if r.stop >= 0 else None, r.step) if r else slice(0)
-            for r in self.ranges
-        ]
-        return array[(*slices, ...)].transpose(self.axes)
+        return array[self.slices()].transpose(self.axes)
+
+    def then(self, how: Reindex) -> Reindex:
+        ranges = list(self.ranges)
+        for axis, part in zip(self.axes, how.ranges, strict=True):
+            ranges[axis] = ranges[axis][as_slice(part)]
+        return Reindex(tuple(ranges), tuple([self.axes[axis] for axis in how.axes]))
+
+    def within(self, corner: Shape, shape: Shape) -> tuple[Shape, Reindex] | None:
+        """Where a box of the whole lands in the result, and how to take it. None if it does not."""
+        places, ranges = [], []
+        for wanted, start, length in zip(self.ranges, corner, shape, strict=True):
+            edges = (start, start + length) if wanted.step > 0 else (start + length - 1, start - 1)
+            before, until = [len(range(wanted.start, edge, wanted.step)) for edge in edges]
+            own = wanted[before:until]
+            if not own:
+                return None
+            places.append(before)
+            ranges.append(range(own.start - start, own.stop - start, own.step))
+        return tuple([places[axis] for axis in self.axes]), Reindex(tuple(ranges), self.axes)
+
+
+def as_slice(part: range) -> slice:
+    if not part:
+        return slice(0)
+    return slice(part.start, part.stop if part.stop >= 0 else None, part.step)
+
+
+def box_at(corner: Shape, shape: Shape) -> tuple[Any, ...]:
+    return (*[slice(i, i + n) for i, n in zip(corner, shape, strict=True)], ...)
 
 
 class Tensor:
-    """Immutable, and safe to share among threads. A subclass defines `blocks` or `array`."""
+    """Immutable, and safe to share among threads."""
 
     spec: Spec
     inputs: tuple[Tensor, ...] = ()
-    calls_user_code = False
+    concurrency = 0  # what reading it, inputs and all, asks of the threads
+    nodes = 1  # in its graph, counted until there are many
+    verifies = False  # whether something in its graph must pass a checksum before it is read
+    is_from_torch = False
+    checksum: Checksum | None = None
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -73,100 +129,56 @@ class Tensor:
     def shape(self) -> Shape:
         return self.spec.shape
 
-    def array(self) -> Array:
-        """All the values: a view where that is possible."""
-        return self.copy()
+    @property
+    def width(self) -> int:
+        """The most bytes that reading holds for each element."""
+        return self.spec.element.itemsize
 
-    def copy(self) -> Array:
-        """All the values, in a new C-order array."""
-        out = np.empty(self.spec.shape, self.spec.dtype)
-        flat = out.reshape(-1)
-        done = 0
-        for block in self.blocks(self.block_size()):
-            flat[done : done + block.size] = block
-            done += block.size
-        return out
-
-    def blocks(self, limit: int) -> Iterator[Array]:
-        """The values in blocks of at most `limit`. Run it to its end: that is where checks fail."""
-        yield from blocks_of(self.array(), limit)
-        self.release()
-
-    def block_size(self) -> int:
-        return CHUNK_BYTES // self.spec.type.itemsize
-
-    def chunks(self) -> Iterator[Array]:
-        """The bytes that a file stores, as blocks of uint8."""
-        dtype = self.spec.type
-        if dtype.bits >= 8:
-            for block in self.blocks(self.block_size()):
-                yield block.view(np.uint8)
-            return
-        if not self.spec.fills_bytes():
-            raise ValueError(f"A tensor of {self.spec} does not fill whole bytes. Pad or cast it.")
-        size = CHUNK_BYTES // 8  # packing makes several temporaries
-        for block in regroup(self.blocks(size), size):
-            yield packing.pack(block, dtype)
-
-    def raw(self) -> Array:
-        """All of `chunks()` in one array."""
-        data = bytearray()
-        for chunk in self.chunks():
-            data += chunk.data
-        return np.frombuffer(data, np.uint8)
-
-    def release(self) -> None:
-        """Let go of the mapped pages behind `array()`."""
-        for tensor in self.inputs:
-            tensor.release()
+    def key(self) -> Hashable:
+        place = self.place()
+        return id(self) if place is None else place.key(self.spec)
 
     def reindex(self, how: Reindex) -> Tensor:
-        """Subclasses pass this down to their inputs where they can, so that less is read."""
-        return Reindexed(self, how)
+        raise NotImplementedError
+
+    def extent(self) -> Extent | None:
+        return None
+
+    def read_into(self, out: Array) -> None:
+        """`out` may have any strides."""
+        raise NotImplementedError
+
+    # What follows saves copies and reads. A tensor is right without any of it.
+
+    def view(self) -> Array | None:
+        """The values without a copy, for a caller to keep."""
+        return None
+
+    def borrow(self) -> Array | None:
+        """The values without a copy, to be read at once and then released."""
+        return None
+
+    def release(self) -> None:
+        """Let go of the mapped pages behind `borrow()`."""
+
+    def copies_are_read_only(self) -> bool:
+        """Whether a copy stands in for a read-only view."""
+        return False
 
     def place(self) -> Place | None:
         return None
-
-    def key(self) -> Hashable:
-        """Equal for two tensors only if their values must be."""
-        place = self.place()
-        return self if place is None else place.key(self.spec)
 
     def view_of(self) -> tuple[Hashable, View] | None:
         """The key of the tensor that a file recorded this one as a view of, and how."""
         return None
 
-    def check(self) -> int:
-        """Compare the source's bytes with its recorded checksums, and say how many there are."""
-        return sum(tensor.check() for tensor in self.inputs)
+    def is_scattered(self) -> bool:
+        """Whether each run of its values comes from all over its source, as in a transpose."""
+        return False
 
-    def checked_chunks(self) -> Iterator[Array]:
-        self.check()
-        return self.chunks()
-
-    def checked_array(self) -> Array:
-        self.check()
-        return self.array()
-
-    def tree(self) -> Iterator[Tensor]:
-        yield self
-        for tensor in self.inputs:
-            yield from tensor.tree()
-
-
-class Reindexed(Tensor):
-    """A slice or transpose of a tensor that only comes whole."""
-
-    def __init__(self, whole: Tensor, how: Reindex) -> None:
-        self.spec = Spec(whole.spec.type, how.shape)
-        self.inputs = (whole,)
-        self._how = how
-
-    def array(self) -> Array:
-        return self._how.apply(self.inputs[0].array())
-
-    def key(self) -> Hashable:
-        return self._how, self.inputs[0].key()
+    def least_box(self) -> int:
+        """The fewest elements that are worth reading in one go."""
+        return 1
 
 
 class Unreadable(Tensor):
@@ -179,10 +191,7 @@ class Unreadable(Tensor):
     def error(self) -> UnsupportedError:
         return UnsupportedError(self._message)
 
-    def array(self) -> Array:
-        raise self.error()
-
-    def chunks(self) -> Iterator[Array]:
+    def read_into(self, out: Array) -> None:
         raise self.error()
 
 
@@ -192,6 +201,26 @@ def readable(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def inputs_first(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """Each node of a graph once, after its inputs. Pickled in this order, it needs no recursion."""
+    seen = set()
+    waiting: list[tuple[Any, Iterator[Node]]] = [(None, iter(roots))]
+    while waiting:
+        for node in waiting[-1][1]:
+            if id(node) not in seen:
+                seen.add(id(node))
+                waiting.append((node, iter(inputs(node))))
+                break
+        else:
+            done = waiting.pop()[0]
+            if waiting:
+                yield done
+
+
+def walk(*roots: Tensor) -> Iterator[Tensor]:
+    return inputs_first(roots, lambda tensor: tensor.inputs)
+
+
 def strided(flat: Array, offset: int, shape: Shape, strides: Shape) -> Array:
     """A view of a contiguous array, in elements. numpy checks the bounds."""
     if 0 in shape:
@@ -199,9 +228,3 @@ def strided(flat: Array, offset: int, shape: Shape, strides: Shape) -> Array:
     size = flat.itemsize
     steps = [stride * size for stride in significant(shape, strides)]
     return np.ndarray(shape, flat.dtype, flat, offset * size, steps)
-
-
-def read_only(array: Array) -> Array:
-    view = array.view()
-    view.flags.writeable = False
-    return view

@@ -1,28 +1,20 @@
-"""Recorded checksums, and checking bytes against them."""
+"""Recorded checksums, and hashing bytes that arrive on many threads."""
 
 from __future__ import annotations
 
+import threading
 import zlib
-from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tensorkeep.errors import ChecksumError, quoted
-from tensorkeep.format.dtypes import Array
-from tensorkeep.storage.source import CHUNK_BYTES, Source
+from tensorkeep.errors import ChecksumError, Error, quoted
+from tensorkeep.storage.source import Source, stream
+from tensorkeep.storage.threads import ProcessLock
 
 
 def sha256() -> Any:
     import hashlib  # loads OpenSSL, which most programs can do without
 
     return hashlib.sha256()
-
-
-def stream(source: Source, start: int, size: int) -> Iterator[Array]:
-    """A range of bytes in chunks, releasing mapped pages behind it."""
-    for offset in range(start, start + size, CHUNK_BYTES):
-        count = min(CHUNK_BYTES, start + size - offset)
-        yield source.fetch(offset, count)
-        source.release(offset, count)
 
 
 class _Crc32:
@@ -38,30 +30,64 @@ class _Crc32:
 class Checksum:
     """What a range of a source should hash to: our SHA-256, or a zip member's CRC-32."""
 
-    def __init__(self, name: str, source: Source, start: int, size: int, digest: str) -> None:
+    def __init__(self, name: str, source: Source, offset: int, size: int, digest: str) -> None:
         self.name = name
-        self.source = source
-        self.start = start
+        self.source = source.pristine()
+        self.offset = offset
         self.size = size
         self.digest = digest
-        self._passed = False
+        self.is_crc = len(digest) == 8
+        self.passed = False
+        self._lock = ProcessLock()
+
+    def start(self) -> Any:
+        return _Crc32() if self.is_crc else sha256()
 
     def check(self) -> None:
-        if not self._passed:
-            for _ in self.watch(stream(self.source.pristine(), self.start, self.size)):
-                pass
+        """Read and hash the range, unless it has passed."""
+        with self._lock():
+            if not self.passed:
+                state = self.start()
+                for chunk in stream(self.source, self.offset, self.size):
+                    state.update(chunk)
+                self.judge(state.hexdigest())
 
-    def watch(self, chunks: Iterable[Array]) -> Iterator[Array]:
-        """Pass on the whole range's chunks, and raise after the last if they are not right."""
-        state, kind = (_Crc32(), "CRC-32") if len(self.digest) == 8 else (sha256(), "SHA-256")
-        for chunk in chunks:
-            state.update(chunk)
-            yield chunk
-        if state.hexdigest() != self.digest:
+    def judge(self, digest: str) -> None:
+        if digest != self.digest:
             raise ChecksumError(
-                f"{self.source.label}: tensor {quoted(self.name)} is damaged. The {kind} "
-                "checksum of "
-                f"its {self.size:,} bytes is {state.hexdigest()}, and {self.digest} was recorded. "
-                "Restore the file from another copy."
+                f"{self.source.label}: tensor {quoted(self.name)} is damaged. The "
+                f"{'CRC-32' if self.is_crc else 'SHA-256'} checksum of its {self.size:,} bytes is "
+                f"{digest}, and {self.digest} was recorded. Restore the file from another copy."
             )
-        self._passed = True
+        self.passed = True
+
+
+class Turns:
+    """Lets the parts of each tensor through in order, whichever threads bring them."""
+
+    def __init__(self) -> None:
+        self._done: dict[int, int] = {}
+        self._failed: dict[int | None, int] = {}  # row, or None for all -> where
+        self._changed = threading.Condition()
+
+    def wait(self, row: int, position: int) -> None:
+        with self._changed:
+            while self._done.get(row, 0) != position:
+                if None in self._failed or self._failed.get(row, position) < position:
+                    raise AbandonedError
+                self._changed.wait()
+
+    def reach(self, row: int, position: int) -> None:
+        with self._changed:
+            self._done[row] = position
+            self._changed.notify_all()
+
+    def abandon(self, row: int | None = None, position: int = 0) -> None:
+        """The part at `position` has failed, so those after it wait in vain."""
+        with self._changed:
+            self._failed[row] = min(position, self._failed.get(row, position))
+            self._changed.notify_all()
+
+
+class AbandonedError(Error):
+    """Work that this needs has failed. That failure is the one to report."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensorkeep.tensor.table import Entry, Table
+from tensorkeep.tensor.base import inputs_first
+from tensorkeep.tensor.table import Table
 
-Call = tuple[Callable[..., Any], tuple[Any, ...]]
+if TYPE_CHECKING:
+    from tensorkeep.storage.location import Location
 
 
 class Nesting(NamedTuple):
@@ -17,36 +20,64 @@ class Nesting(NamedTuple):
     record: str | None  # as a safetensors file held it; None for another format
 
 
-class Contents:
-    """Immutable. It pickles as its `origin` and `steps`, whatever the number of tensors."""
+class Origin:
+    """Contents as `function(*parents, *arguments)`. It holds none of their tables."""
 
-    __slots__ = ("metadata", "nesting", "origin", "steps", "table")
+    __slots__ = ("arguments", "function", "parents")
+
+    def __init__(
+        self,
+        function: Callable[..., Contents],
+        arguments: tuple[Any, ...],
+        parents: Sequence[Contents] = (),
+    ) -> None:
+        self.function = function
+        self.arguments = arguments
+        self.parents = [parent.origin for parent in parents] if parents else ()
+
+
+class Contents:
+    """It does not change once it is open, and pickles as its origin, whatever its size."""
+
+    __slots__ = ("file", "is_rooted", "metadata", "nesting", "origin", "table")
 
     def __init__(
         self,
         table: Table,
         metadata: dict[str, str],
-        origin: Call,
+        origin: Origin,
         nesting: Nesting | None = None,
-        steps: tuple[Call, ...] = (),
+        file: Location | None = None,
     ) -> None:
         self.table = table
         self.metadata = metadata
-        self.origin = origin  # returns these contents as they were before any step
+        self.origin = origin
         self.nesting = nesting
-        self.steps = steps
+        self.file = file  # what was opened, beside which its config files would lie
+        self.is_rooted = False  # whether its reader has applied `root`
 
-    def then(self, step: Callable[..., dict[str, Entry]], *arguments: Any) -> Contents:
+    def then(self, step: Callable[..., Table], *arguments: Any) -> Contents:
         """The result of `step(table, *arguments)`. The old nesting need not fit it, so it goes."""
-        table = Table(step(self.table, *arguments))
-        return Contents(table, self.metadata, self.origin, None, (*self.steps, (step, arguments)))
+        origin = Origin(Contents.then, (step, *arguments), [self])
+        return Contents(step(self.table, *arguments), self.metadata, origin, None, self.file)
+
+    def guarded(self, copy: bool, verify: bool) -> Contents:
+        origin = Origin(Contents.guarded, (copy, verify), [self])
+        table = self.table.guarded(copy, verify)
+        return Contents(table, self.metadata, origin, self.nesting, self.file)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _replay, (self.origin, self.steps)
+        return _replay, (list(inputs_first([self.origin], lambda o: o.parents)), self.file)
 
 
-def _replay(origin: Call, steps: tuple[Call, ...]) -> Contents:
-    contents: Contents = origin[0](*origin[1])
-    for step, arguments in steps:
-        contents = contents.then(step, *arguments)
-    return contents
+def _replay(origins: list[Origin], file: Location | None) -> Contents:
+    uses = Counter(parent for origin in origins for parent in origin.parents)
+    made: dict[Origin, Contents] = {}
+    for origin in origins:
+        made[origin] = origin.function(*[made[p] for p in origin.parents], *origin.arguments)
+        for parent in origin.parents:
+            uses[parent] -= 1
+            if not uses[parent]:
+                del made[parent]
+    made[origins[-1]].file = file
+    return made[origins[-1]]

@@ -1,113 +1,169 @@
-"""Tensors that are computed from others, a block at a time."""
+"""Tensors that are made from others: computed, tiled or guarded."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Generator, Hashable, Iterable, Sequence
+from functools import cached_property
+from itertools import accumulate
 from math import prod
+from typing import Any
 
 import numpy as np
 
-from tensorkeep.format.dtypes import Array, Spec
+from tensorkeep.format.dtypes import Array, Shape, Spec
 from tensorkeep.format.records import View
-from tensorkeep.storage import threads
-from tensorkeep.tensor.base import Place, Reindex, Tensor
-from tensorkeep.tensor.blocks import cut, regroup
-from tensorkeep.tensor.rounding import Converter
+from tensorkeep.tensor.base import Extent, Place, Reindex, Tensor, box_at, inputs_first
+from tensorkeep.tensor.blocks import copy_into
+from tensorkeep.tensor.checksum import sha256
 
-# Small enough that the range check leaves the values in cache for the conversion.
-_CAST_TILE = 1 << 17
+# Yields a tensor with the array that it is to fill, or with None to be sent its values.
+Steps = Generator[tuple[Tensor, Array | None], Any, None]
+Tile = tuple[Shape, Tensor]  # the corner at which it lies
 
-
-class Cast(Tensor):
-    def __init__(self, source: Tensor, converter: Converter) -> None:
-        self.spec = Spec(converter.target, source.shape)
-        self.inputs = (source,)
-        self._converter = converter
-
-    def key(self) -> Hashable:
-        return self.spec.type, self._converter.saturate, self.inputs[0].key()
-
-    def reindex(self, how: Reindex) -> Tensor:
-        return Cast(self.inputs[0].reindex(how), self._converter)
-
-    def blocks(self, limit: int) -> Iterator[Array]:
-        source = self.inputs[0]
-        limit = min(limit, source.block_size())
-        buffer = np.empty(min(limit, self.spec.size), self.spec.dtype)
-        for block in source.blocks(limit):
-            self._convert(block, buffer[: block.size])
-            yield buffer[: block.size]
-
-    def _convert(self, block: Array, out: Array) -> None:
-        def convert_tile(start: int) -> None:
-            tile = slice(start, start + _CAST_TILE)
-            self._converter.convert(block[tile], out[tile])
-
-        threads.for_each(convert_tile, range(0, block.size, _CAST_TILE), threads.cores())
+FEW_NODES = 24  # a graph of this many can be followed by recursion
+_LEAST_OF_EACH_TILE = 1024
 
 
-class Concatenated(Tensor):
-    def __init__(self, parts: Sequence[Tensor], axis: int) -> None:
-        shape = list(parts[0].shape)
-        shape[axis] = sum(part.shape[axis] for part in parts)
-        self.spec = Spec(parts[0].spec.type, tuple(shape))
-        self.inputs = tuple(parts)
-        self._axis = axis
+class Derived(Tensor):
+    """A subclass defines `steps`, `narrowed` and `recipe`, none of which reads its inputs itself."""
 
-    def key(self) -> Hashable:
-        return "concat", self._axis, *[part.key() for part in self.inputs]
+    _key: Hashable = None
+    _width = 1
+
+    def _derive(self, spec: Spec, inputs: Iterable[Tensor]) -> None:
+        self.spec = spec
+        self._width = spec.element.itemsize
+        for tensor in inputs:
+            self.concurrency |= tensor.concurrency
+            self.verifies |= tensor.verifies
+            self.nodes = min(FEW_NODES + 1, self.nodes + tensor.nodes)
+            self._width = max(self._width, tensor.width)
+
+    @property
+    def width(self) -> int:
+        return self._width
+
+    def steps(self, out: Array) -> Steps:
+        raise NotImplementedError
+
+    def narrowed(self, how: Reindex) -> Tensor:
+        """`reindex`, passed down to the inputs."""
+        raise NotImplementedError
+
+    def recipe(self) -> Any:
+        """What decides the values, besides the spec and the inputs. Its repr must say it all."""
+        raise NotImplementedError
 
     def reindex(self, how: Reindex) -> Tensor:
-        wanted = how.ranges[self._axis]
-        rising = wanted if wanted.step > 0 else wanted[::-1]
-        parts = []
-        start = 0
-        for part in self.inputs:
-            stop = start + part.shape[self._axis]
-            before, until = (len(range(rising.start, edge, rising.step)) for edge in (start, stop))
-            own = rising[before:until] if wanted.step > 0 else rising[before:until][::-1]
-            ranges = list(how.ranges)
-            ranges[self._axis] = range(own.start - start, own.stop - start, own.step)
-            parts.append(part.reindex(Reindex(tuple(ranges), how.axes)))
-            start = stop
-        return Concatenated(parts if wanted.step > 0 else parts[::-1], how.axes.index(self._axis))
+        return self.narrowed(how) if self.nodes <= FEW_NODES else _Deferred(self, how)
 
-    def blocks(self, limit: int) -> Iterator[Array]:
-        """Seen as rows, one for each index before the axis, the parts lie side by side."""
-        parts = [part for part in self.inputs if part.spec.size]
-        rows = prod(self.shape[: self._axis])
-        widths = [prod(part.shape[self._axis :]) for part in parts]
-        if rows == 1 or len(parts) < 2:
-            for part in parts:
-                yield from part.blocks(limit)
-        elif sum(widths) <= limit:
-            sizes = [limit // sum(widths) * width for width in widths]
-            streams = [regroup(p.blocks(n), n) for p, n in zip(parts, sizes, strict=True)]
-            for pieces in zip(*streams, strict=True):
-                columns = [p.reshape(-1, width) for p, width in zip(pieces, widths, strict=True)]
-                yield np.concatenate(columns, axis=1).reshape(-1)
-        else:
-            share = max(1, limit // len(parts))
-            streams = [cut(p.blocks(share), width) for p, width in zip(parts, widths, strict=True)]
-            for _ in range(rows):
-                for stream, left in zip(streams, widths, strict=True):
-                    while left:
-                        piece = next(stream)
-                        left -= piece.size
-                        yield piece
-            for stream in streams:
-                next(stream, None)
+    def key(self) -> Hashable:
+        def unknown(tensor: Tensor) -> list[Tensor]:
+            return [part for part in tensor.inputs if isinstance(part, Derived) and not part._key]
+
+        if self._key is None:
+            # A digest, since nested tuples would be hashed by recursion, and again for each use.
+            for tensor in inputs_first([self], unknown):  # type: ignore[list-item]
+                assert isinstance(tensor, Derived)
+                keys = [part.key() for part in tensor.inputs]
+                state = sha256()
+                state.update(repr((tensor.recipe(), str(tensor.spec), keys)).encode())
+                tensor._key = state.digest()
+        return self._key
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_key": None}  # keys hold addresses
+
+    def read_into(self, out: Array) -> None:
+        under_way = [(self.steps(out), out)]
+        values = None
+        while under_way:
+            steps, filled = under_way[-1]
+            try:
+                tensor, into = steps.send(values)
+            except StopIteration:
+                under_way.pop()
+                values = filled
+                continue
+            if into is None:
+                if (values := tensor.borrow()) is not None:
+                    continue
+                into = np.empty(tensor.shape, tensor.dtype)
+            if isinstance(tensor, Derived):
+                under_way.append((tensor.steps(into), into))
+                values = None
+            else:
+                tensor.read_into(into)
+                values = into
 
 
-class _Same(Tensor):
-    """The same tensor, read in another way."""
+class _Same(Derived):
+    """The values of its one input."""
 
-    def __init__(self, inner: Tensor) -> None:
-        self.spec = inner.spec
+    def steps(self, out: Array) -> Steps:
+        yield self.inputs[0], out
+
+    def recipe(self) -> Any:
+        return None
+
+
+class _Deferred(_Same):
+    """A reindex of a large graph, which is passed down only when, and as far as, it is read."""
+
+    def __init__(self, whole: Derived, how: Reindex) -> None:
+        self._derive(Spec(whole.spec.element, how.shape), [whole])
+        self._whole = whole
+        self._how = how
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return (self._whole.narrowed(self._how),)
+
+    def reindex(self, how: Reindex) -> Tensor:
+        return self._whole.reindex(self._how.then(how))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _itself, self.inputs
+
+
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+class Guarded(_Same):
+    """The same tensor, but never lent as a view (`copy`), or only once its checksums pass."""
+
+    def __init__(self, inner: Tensor, copy: bool, verify: bool) -> None:
+        if isinstance(inner, Guarded):
+            inner, copy, verify = inner.inputs[0], copy or inner.copy, verify or inner.verify
+        self._derive(inner.spec, [inner])
         self.inputs = (inner,)
+        self.copy = copy
+        self.verify = verify
+        self.verifies |= verify
+        self._key = None
+
+    def narrowed(self, how: Reindex) -> Tensor:
+        return Guarded(self.inputs[0].reindex(how), self.copy, self.verify)
 
     def key(self) -> Hashable:
         return self.inputs[0].key()
+
+    def extent(self) -> Extent | None:
+        return self.inputs[0].extent()
+
+    def view(self) -> Array | None:
+        return None if self.copy else self.inputs[0].view()
+
+    def borrow(self) -> Array | None:
+        return self.inputs[0].borrow()
+
+    def release(self) -> None:
+        self.inputs[0].release()
+
+    def copies_are_read_only(self) -> bool:
+        return not self.copy and self.inputs[0].copies_are_read_only()
 
     def place(self) -> Place | None:
         return self.inputs[0].place()
@@ -115,36 +171,175 @@ class _Same(Tensor):
     def view_of(self) -> tuple[Hashable, View] | None:
         return self.inputs[0].view_of()
 
+
+class Operation:
+    """How a `Computed` tensor follows from its arguments. It must pickle, and bear threads.
+
+    As it stands it is elementwise. One that is not sets `elementwise`, and defines `cover` and
+    `regions`.
+    """
+
+    elementwise = True
+    scratch = 0  # bytes for each element that `compute` holds, besides its arguments and result
+
+    def recipe(self) -> Any:
+        raise NotImplementedError
+
+    def cover(self, box: tuple[range, ...]) -> tuple[range, ...]:
+        """The smallest box that can be computed and holds `box`. All ranges have a step of 1."""
+        return box
+
+    def regions(self, box: tuple[range, ...]) -> Sequence[Iterable[range]]:
+        """The box of each argument that such a box of the result is computed from."""
+        raise NotImplementedError
+
+    def compute(self, out: Array, box: tuple[range, ...], *blocks: Array) -> None:
+        """Fill `out`, which is in C order. The blocks may be read-only, unaligned or strided."""
+        raise NotImplementedError
+
+
+class Computed(Derived):
+    """A region of an operation's result, which is made from regions of its arguments."""
+
+    def __init__(
+        self,
+        operation: Operation,
+        arguments: Sequence[Tensor],
+        spec: Spec,
+        region: Reindex | None = None,
+    ) -> None:
+        self._derive(spec, arguments)
+        held = sum([a.spec.size * a.spec.element.itemsize for a in arguments]) // (spec.size or 1)
+        self._width = max(self._width, (held if region is None else 0) + operation.scratch)
+        self.operation = operation
+        self.arguments = tuple(arguments)
+        self._region = region or Reindex.of(spec.shape)
+        self._box = self._region.ranges
+        self.inputs = self.arguments
+        if region and not operation.elementwise and spec.size:
+            self._box = operation.cover(tuple([_hull(part) for part in region.ranges]))
+            self.inputs = tuple(
+                argument.reindex(Reindex.box(box))
+                for argument, box in zip(arguments, operation.regions(self._box), strict=True)
+            )
+
+    def recipe(self) -> Any:
+        return self.operation.recipe(), self._region
+
+    def narrowed(self, how: Reindex) -> Tensor:
+        spec = Spec(self.spec.element, how.shape)
+        if self.operation.elementwise:
+            return Computed(self.operation, [part.reindex(how) for part in self.inputs], spec)
+        part = Computed(self.operation, self.arguments, spec, self._region.then(how))
+        part._width = self._width
+        return part
+
+    def is_scattered(self) -> bool:
+        return self._region.axes[:1] > (0,)
+
+    def steps(self, out: Array) -> Steps:
+        if not out.size and not self.operation.elementwise:
+            return
+        blocks: dict[Tensor, Array] = {}
+        for tensor in self.inputs:
+            if tensor not in blocks:
+                blocks[tensor] = yield tensor, None
+        exact = self._region == Reindex.box(self._box) and out.flags.c_contiguous
+        result = out if exact else np.empty(tuple(map(len, self._box)), out.dtype)
+        if out.size:
+            self.operation.compute(result, self._box, *[blocks[part] for part in self.inputs])
+        if not exact and out.size:
+            landed = self._region.within(tuple([part.start for part in self._box]), result.shape)
+            assert landed
+            copy_into(out, landed[1].apply(result))
+        for tensor in blocks:
+            tensor.release()
+
+
+def _hull(part: range) -> range:
+    return range(min(part[0], part[-1]), max(part[0], part[-1]) + 1)
+
+
+class Tiled(Derived):
+    """A tensor made of boxes that cover it, with no overlap."""
+
+    def __init__(self, spec: Spec, tiles: Iterable[Tile]) -> None:
+        self._tiles = [tile for tile in tiles if tile[1].spec.size]
+        self._derive(spec, [tensor for _, tensor in self._tiles])
+        self._nested = any(type(tensor) is Tiled for _, tensor in self._tiles)
+
+    @staticmethod
+    def joining(parts: Sequence[Tensor], axis: int) -> Tiled:
+        shape = parts[0].shape
+        *starts, length = accumulate([part.shape[axis] for part in parts], initial=0)
+        before, after = (0,) * axis, (0,) * (len(shape) - axis - 1)
+        spec = Spec(parts[0].spec.element, (*shape[:axis], length, *shape[axis + 1 :]))
+        return Tiled(spec, zip([(*before, start, *after) for start in starts], parts, strict=True))
+
+    @property
+    def tiles(self) -> list[Tile]:
+        """Flattened on first use, and not when made, which would make a chain quadratic."""
+        if self._nested:
+            flat = []
+            waiting = self._tiles[::-1]
+            while waiting:
+                corner, tensor = waiting.pop()
+                if type(tensor) is Tiled:
+                    for inner, part in reversed(tensor._tiles):
+                        waiting.append((tuple(map(sum, zip(corner, inner, strict=True))), part))
+                else:
+                    flat.append((corner, tensor))
+            self._tiles, self._nested = flat, False
+        return self._tiles
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return tuple([tensor for _, tensor in self.tiles])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tiled, (self.spec, self.tiles)
+
+    def recipe(self) -> Any:
+        return [corner for corner, _ in self.tiles]
+
+    @cached_property
+    def _sorted(self) -> tuple[int, list[Tile], list[int], list[int]]:
+        """The axis with the most cuts; the tiles along it; their starts, and their reach so far."""
+        cuts = [len(set(starts)) for starts in zip(*self.recipe(), strict=True)]
+        axis = cuts.index(max(cuts))
+        tiles = sorted(self.tiles, key=lambda tile: tile[0][axis])
+        stops = [corner[axis] + tensor.shape[axis] for corner, tensor in tiles]
+        return axis, tiles, [corner[axis] for corner, _ in tiles], list(accumulate(stops, max))
+
     def reindex(self, how: Reindex) -> Tensor:
-        return type(self)(self.inputs[0].reindex(how))
+        # A slice lets go at once of the tiles that it does not cover.
+        is_slice = prod(how.shape) < self.spec.size
+        return self.narrowed(how) if is_slice else super().reindex(how)
 
-    def blocks(self, limit: int) -> Iterator[Array]:
-        return self.inputs[0].blocks(limit)
+    def narrowed(self, how: Reindex) -> Tensor:
+        spec = Spec(self.spec.element, how.shape)
+        near = self.tiles if spec.size else []
+        if len(near) > 1:
+            axis, tiles, starts, reach = self._sorted
+            hull = _hull(how.ranges[axis])
+            near = tiles[bisect_right(reach, hull.start) : bisect_left(starts, hull.stop)]
+        found = []
+        for corner, tensor in near:
+            if landed := how.within(corner, tensor.shape):
+                whole = landed[1] == Reindex.box(map(range, tensor.shape))
+                found.append((landed[0], tensor if whole else tensor.reindex(landed[1])))
+        if len(found) == 1:
+            # Still a copy, as the whole was: a view would share memory where nobody asked.
+            return Guarded(found[0][1], True, False)
+        return Tiled(spec, found)
 
-    def chunks(self) -> Iterator[Array]:
-        return self.inputs[0].chunks()
+    def least_box(self) -> int:
+        axis = next((axis for axis, length in enumerate(self.shape) if length > 1), None)
+        if axis is None or not self.tiles:
+            return 1
+        rows = len({corner[axis] for corner, _ in self.tiles})
+        return len(self.tiles) // rows * _LEAST_OF_EACH_TILE
 
-    def checked_chunks(self) -> Iterator[Array]:
-        return self.inputs[0].checked_chunks()
-
-
-class Copied(_Same):
-    """Never gives a view."""
-
-
-class Verified(_Same):
-    """Checks the recorded checksums on the way."""
-
-    def array(self) -> Array:
-        return self.inputs[0].checked_array()
-
-    def raw(self) -> Array:
-        self.check()
-        return self.inputs[0].raw()
-
-    def blocks(self, limit: int) -> Iterator[Array]:
-        self.check()
-        return super().blocks(limit)
-
-    def chunks(self) -> Iterator[Array]:
-        return self.checked_chunks()
+    def steps(self, out: Array) -> Steps:
+        for corner, tensor in self.tiles:
+            yield tensor, out[box_at(corner, tensor.shape)]

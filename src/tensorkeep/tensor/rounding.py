@@ -12,12 +12,22 @@ import ml_dtypes
 import numpy as np
 
 from tensorkeep.errors import quoted
-from tensorkeep.format.dtypes import Array, DType
+from tensorkeep.format.dtypes import Array, DType, Spec
+from tensorkeep.tensor.base import Tensor
+from tensorkeep.tensor.derived import Computed, Operation
 
 _WITH_INFINITY = {"F64", "F32", "F16", "BF16", "F8_E5M2"}
+# Small enough to stay in cache between passes, and large enough that threads seldom want the GIL.
+TILE = 1 << 18
 
 
-class Converter:
+def cast(tensor: Tensor, target: DType, name: str, saturate: bool = False) -> Tensor:
+    if tensor.spec.element is target:
+        return tensor
+    return Computed(Cast(target, saturate, name), [tensor], Spec(target, tensor.shape))
+
+
+class Cast(Operation):
     """Converts blocks of one tensor, between two float types or two integer types."""
 
     def __init__(self, target: DType, saturate: bool, name: str) -> None:
@@ -36,14 +46,24 @@ class Converter:
         if self._is_float and target.bits < 64:
             self._edge = self.highest + 2.0 ** (int(np.log2(self.highest)) - int(info.nmant) - 1)
 
+    def recipe(self) -> Any:
+        return "cast", self.saturate
+
+    def compute(self, out: Array, box: tuple[range, ...], *blocks: Array) -> None:
+        values, flat = blocks[0].reshape(-1), out.reshape(-1)
+        for start in range(0, flat.size, TILE):
+            self.convert(values[start : start + TILE], flat[start : start + TILE])
+
     def convert(self, values: Array, out: Array) -> None:
         """The fast path: two reductions show that a block needs no care. NaN fails them."""
         with np.errstate(all="ignore"):
             values = self._widened(values)
-            if self.lowest <= values.min().item() and values.max().item() <= self.highest:
-                self._round(values, out)
-            else:
+            if not self.lowest <= values.min().item() or not values.max().item() <= self.highest:
                 self.convert_carefully(values, out)
+            elif self.target.code == "BF16" and values.dtype == np.float32:
+                _round_to_bfloat16(values, out)
+            else:
+                self._round(values, out)
 
     def convert_carefully(self, values: Array, out: Array) -> None:
         values = self._widened(values)
@@ -100,6 +120,19 @@ class Converter:
             f"({self.lowest} to {self.highest}). "
             + (way_out if value == value else "Choose a dtype that has NaN, or replace it first.")
         )
+
+
+def _round_to_bfloat16(values: Array, out: Array) -> None:
+    """For float32 with no NaN: add just under half a step, or just half if the step is odd."""
+    bits = values.view(np.uint32)
+    spare = np.empty(bits.size + 1, np.uint32)
+    sums = spare[:-1]
+    np.right_shift(bits, 16, out=sums)
+    sums &= 1
+    sums += bits
+    sums += 0x7FFF
+    # Read two bytes further on, each word has the wanted half where narrowing keeps it.
+    np.copyto(out.view(np.uint16), spare.view(np.uint16)[1:-1].view(np.uint32), casting="unsafe")
 
 
 def _round_to_odd(values: Array) -> Array:

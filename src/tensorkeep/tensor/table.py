@@ -1,22 +1,33 @@
-"""Tables of tensors by name: their ties, and reading them all."""
+"""`Table`: names, and for each a tensor. It is held as columns, and makes entries on demand.
+
+The contract:
+
+    columns                the names, and what each stands for
+    take(rows, names)      some rows, perhaps under new names
+    join(tables)           the rows of all, whose names must differ
+    replace(changes)       a few names changed, at the cost of a few names
+
+A table is immutable. An object for each tensor would cost more than a whole load, so a tensor of a
+safetensors file stays a `Store` and an offset through all of these.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorkeep.errors import quoted, suggestion
-from tensorkeep.format.dtypes import Array, Shape
-from tensorkeep.storage import threads
-from tensorkeep.storage.source import CHUNK_BYTES, Source
-from tensorkeep.tensor.base import Tensor, strided
-from tensorkeep.tensor.stored import Stored
-
-# At least this many threads read, to keep a disk's queue full when the cache is cold.
-_READERS = 4
+from tensorkeep.format.dtypes import Array, Shape, Spec
+from tensorkeep.storage.source import Source
+from tensorkeep.tensor.base import Tensor, inputs_first
+from tensorkeep.tensor.checksum import Checksum
+from tensorkeep.tensor.derived import Guarded
+from tensorkeep.tensor.stored import InMemory, Stored, key_of_bytes
 
 
 @dataclass(frozen=True)
@@ -36,67 +47,299 @@ class Entry(NamedTuple):
 
     def info(self) -> TensorInfo:
         spec = self.tensor.spec
-        return TensorInfo(spec.dtype, spec.type.code, spec.shape, spec.nbytes, self.source_name)
+        return TensorInfo(spec.dtype, spec.element.code, spec.shape, spec.nbytes, self.source_name)
 
     def holding(self, tensor: Tensor) -> Entry:
         return Entry(tensor, self.source_name)
 
 
+class Store:
+    """The data of one safetensors file, from `start`. `copy` and `verify` are as in `Guarded`."""
+
+    __slots__ = ("checksums", "copy", "source", "start", "verify")
+
+    def __init__(self, source: Source, start: int) -> None:
+        self.source = source
+        self.start = start
+        self.copy = self.verify = False
+        # By offset and size: the name and digest, and from their first use the Checksum.
+        self.checksums: dict[tuple[int, int], Any] = {}
+
+    def guarded(self, copy: bool, verify: bool) -> Store:
+        store = Store(self.source, self.start)
+        store.checksums = self.checksums
+        store.copy, store.verify = (
+            copy or self.copy,
+            (verify and bool(self.checksums)) or self.verify,
+        )
+        return store
+
+    def checksum(self, offset: int, size: int) -> Checksum | None:
+        known = self.checksums.get((offset, size))
+        if type(known) is tuple:
+            known = Checksum(known[0], self.source, self.start + offset, size, known[1])
+            self.checksums[offset, size] = known
+        return known
+
+    def stored(self, offset: int, spec: Spec) -> Stored:
+        checksum = self.checksum(offset, spec.nbytes)
+        return Stored(self.source, self.start + offset, spec, checksum=checksum)
+
+    def tensor(self, offset: int, spec: Spec) -> Tensor:
+        tensor = self.stored(offset, spec)
+        return Guarded(tensor, self.copy, self.verify) if self.copy or self.verify else tensor
+
+
+# On its way to a file, a caller's native-order array is an item as it is.
+Item = Store | Tensor | Array
+
+
+class Columns(NamedTuple):
+    names: list[str]
+    specs: list[Spec]
+    items: list[Any]  # each an `Item`
+    offsets: list[int]  # in a Store
+    source_names: list[str]
+
+
+Row = tuple[str, Spec, Item, int, str]  # one of each column
 Entries = Mapping[str, Entry]
+# Name -> what stands in its place: no entry, one or several.
+Changes = Mapping[str, Sequence[tuple[str, Entry]]]
+# Sorts a row among the others: a position, then a position among those that replaced it, and so on.
+_Rank = tuple[int, ...]
+_Edits = dict[str, tuple[_Rank, Row] | None]
 
 
 class Table(Entries):
-    """An immutable mapping of entries. A subclass may make them on demand."""
+    _rows: dict[str, int] | None = None
 
-    def __init__(self, entries: dict[str, Entry]) -> None:
-        self._entries = entries
+    def __init__(self, columns: Columns) -> None:
+        self.columns = columns
+
+    @staticmethod
+    def of(entries: Entries) -> Table:
+        return _of_rows([_row(name, entry) for name, entry in entries.items()])
+
+    @staticmethod
+    def of_tensors(tensors: Mapping[str, Tensor]) -> Table:
+        return _of_rows([(name, tensor.spec, tensor, 0, name) for name, tensor in tensors.items()])
+
+    @property
+    def rows(self) -> dict[str, int]:
+        if self._rows is None:
+            names = self.columns.names
+            self._rows = dict(zip(names, range(len(names)), strict=True))
+        return self._rows
+
+    def tensor_at(self, row: int) -> Tensor:
+        return _entry(self._row_at(row)).tensor
+
+    def _row_at(self, row: int) -> Row:
+        names, specs, items, offsets, source_names = self.columns
+        return names[row], specs[row], items[row], offsets[row], source_names[row]
+
+    def _find(self, name: str) -> tuple[_Rank, Row] | None:
+        row = self.rows.get(name)
+        return None if row is None else ((row,), self._row_at(row))
 
     def __getitem__(self, name: str) -> Entry:
-        return self._entries[name]
+        found = self._find(name)
+        if found is None:
+            raise KeyError(name)
+        return _entry(found[1])
+
+    def __contains__(self, name: Any) -> bool:
+        return self._find(name) is not None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self.columns.names)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self.columns.names)
 
-    def aliases(self) -> dict[str, str]:
-        """Name -> the first name of the same tensor, or of the tensor it is a recorded view of."""
-        firsts: dict[Hashable, str] = {}
-        tensors = [(name, entry.tensor) for name, entry in self.items() if entry.tensor.spec.size]
-        views = [(name, tensor, tensor.view_of()) for name, tensor in tensors]
-        for name, tensor, view in views:
-            if view is None:
-                firsts.setdefault(tensor.key(), name)
-        targets = {
-            name: (
-                firsts[view[0]]
-                if view and view[0] in firsts
-                else firsts.setdefault(tensor.key(), name)
-            )
-            for name, tensor, view in views
+    def __reduce__(self) -> tuple[Any, ...]:
+        tensors = [item for item in self.columns.items if isinstance(item, Tensor)]
+        order = inputs_first(tensors, lambda t: (*t.inputs, *getattr(t, "arguments", ())))
+        return _unpickled, (list(order), self.columns)
+
+    def take(self, rows: Sequence[int] | None, names: list[str] | None = None) -> Table:
+        columns = self.columns
+        if rows is not None:
+            columns = Columns._make([[column[row] for row in rows] for column in columns])  # type: ignore[index]
+        return Table(columns if names is None else Columns(names, *columns[1:]))
+
+    @staticmethod
+    def join(tables: Sequence[Table]) -> Table:
+        sizes = list(map(len, tables))
+        largest = sizes.index(max(sizes)) if tables else 0
+        if not tables or sizes[largest] < 8 * (sum(sizes) - sizes[largest]):
+            parts = [[table.columns[i] for table in tables] for i in range(len(Columns._fields))]
+            return Table(Columns._make([list(chain(*column)) for column in parts]))
+        before, after = (
+            [row for table in side for row in zip(*table.columns, strict=True)]
+            for side in (tables[:largest], tables[largest + 1 :])
+        )
+        return _Edited(tables[largest], {}, before, after) if before or after else tables[largest]
+
+    def replace(self, changes: Changes, added: Sequence[tuple[str, Entry]] = ()) -> Table:
+        """`added` goes at the end. A new name that another has too raises `ValueError`."""
+        new: dict[str, str] = {}
+        for name, entry in chain(*changes.values(), added):
+            if not isinstance(name, str):
+                raise TypeError(
+                    f"The new name of {quoted(entry.source_name)} is {quoted(name)}, not a string."
+                )
+            if name in new or (name in self and name not in changes):
+                other = new[name] if name in new else self[name].source_name
+                raise collision(name, other, entry.source_name)
+            new[name] = entry.source_name
+        edits: _Edits = dict.fromkeys(changes)
+        for old, pairs in changes.items():
+            found = self._find(old)
+            assert found
+            for i, (name, entry) in enumerate(pairs):
+                edits[name] = (*found[0], i) if len(pairs) > 1 else found[0], _row(name, entry)
+        return _Edited(self, edits, [], [_row(*pair) for pair in added]) if edits or added else self
+
+    def guarded(self, copy: bool, verify: bool) -> Table:
+        """Every tensor as `Guarded` would make it."""
+        made = {
+            item: item.guarded(copy, verify) if type(item) is Store else Guarded(item, copy, verify)
+            for item in set(self.columns.items)
+            if type(item) is Store or item.spec.element.bits
         }
-        return {name: target for name, target in targets.items() if name != target}
+        return Table(self.columns._replace(items=[made.get(i, i) for i in self.columns.items]))
+
+    def concurrency(self) -> int:
+        """What reading any of it may ask of the threads."""
+        items = self.columns.items
+        found = 0
+        for item in dict(zip(map(id, items), items, strict=True)).values():
+            found |= getattr(item.source if type(item) is Store else item, "concurrency", 0)
+        return found
+
+    def keys_by_row(self) -> list[Hashable]:
+        return [
+            key_of_bytes(item.source, item.start + offset, spec)
+            if type(item) is Store
+            else (item if isinstance(item, Tensor) else InMemory(item, name)).key()
+            for name, spec, item, offset, _ in zip(*self.columns, strict=True)
+        ]
+
+    def surely_untied(self) -> bool:
+        """The fast path: plain arrays, or bytes of files, that all start at different places."""
+        items, offsets = self.columns.items, self.columns.offsets
+        kinds = set(map(type, items))
+        if kinds == {np.ndarray}:
+            # Arrays that own their memory share none, and an id costs far less than an address.
+            if all(array.flags.owndata for array in items):
+                return len(set(map(id, items))) == len(items)
+            return len({array.ctypes.data for array in items}) == len(items)
+        if kinds != {Store}:
+            return False
+        stores = set(items)
+        if len(stores) > 1:
+            bases = {store: id(store.source) << 64 for store in stores}
+            offsets = [bases[store] + offset for store, offset in zip(items, offsets, strict=True)]
+        return len(set(offsets)) == len(items)
+
+    def aliases(self, views: bool = True) -> dict[str, str]:
+        """Name -> the first name of the same tensor, or of the tensor it is a recorded view of."""
+        if self.surely_untied():
+            return {}
+        names, specs, items, _, _ = self.columns
+        rows = [
+            (name, key, item.view_of() if views and isinstance(item, Tensor) else None)
+            for name, spec, item, key in zip(names, specs, items, self.keys_by_row(), strict=True)
+            if spec.size
+        ]
+        firsts = {key: name for name, key, view in reversed(rows) if view is None}
+        targets = [
+            (name, firsts[view[0]] if view and view[0] in firsts else firsts.setdefault(key, name))
+            for name, key, view in rows
+        ]
+        return {name: target for name, target in targets if name != target}
+
+    def without(self, names: Mapping[str, Any] | set[str]) -> Table:
+        if not names:
+            return self
+        return self.take([row for row, name in enumerate(self) if name not in names])
 
     def aliases_last(self) -> Table:
         aliases = self.aliases()
-        return Table({name: self[name] for name in sorted(self, key=aliases.__contains__)})
+        if not aliases:
+            return self
+        names = self.columns.names
+        return self.take(sorted(range(len(names)), key=lambda row: names[row] in aliases))
 
-    def arrays(self) -> dict[str, Array]:
-        """Every tensor's values, with each alias sharing its target's memory."""
-        aliases = self.aliases()
-        stored = {name: entry.tensor for name, entry in self.items() if name not in aliases}
-        arrays = dict(zip(stored, read_all(list(stored.values())), strict=True))
-        self.add_aliases(arrays, aliases)
-        return {name: arrays[name] for name in self} if aliases else arrays
 
-    def add_aliases(self, arrays: dict[str, Array], aliases: dict[str, str]) -> None:
-        for name, target in aliases.items():
-            tensor, array = self[name].tensor, arrays[target]
-            view = tensor.view_of()
-            if view and view[0] == self[target].tensor.key():
-                array = strided(array, *view[1])
-            arrays[name] = array
+class _Edited(Table):
+    """A table and the edits to it, which become columns only when something needs all the rows.
+
+    Edits are kept in layers that at least halve in size, so a chain of n costs n log n.
+    """
+
+    def __init__(self, table: Table, edits: _Edits, before: list[Row], after: list[Row]) -> None:
+        self._base: Table = table
+        layers: tuple[_Edits, ...] = ()
+        low, high = 0, len(table)
+        if isinstance(table, _Edited):
+            self._base, layers, (low, high) = table._base, table._layers, table._ends
+        change = sum([(row is not None) - (name in table) for name, row in edits.items()])
+        self._length = len(table) + change + len(before) + len(after)
+        self._ends: tuple[int, int] = low - len(before), high + len(after)
+        for start, rows in ((low - len(before), before), (high, after)):
+            edits.update({row[0]: ((start + i,), row) for i, row in enumerate(rows)})
+        while layers and len(layers[0]) <= 2 * len(edits):
+            edits, layers = layers[0] | edits, layers[1:]
+        self._layers: tuple[_Edits, ...] = (edits, *layers)  # the newest first
+
+    def __len__(self) -> int:
+        return self._length
+
+    def _find(self, name: str) -> tuple[_Rank, Row] | None:
+        for layer in self._layers:
+            if name in layer:
+                return layer[name]
+        return self._base._find(name)
+
+    @cached_property
+    def columns(self) -> Columns:  # type: ignore[override]
+        edits: _Edits = {}
+        for layer in reversed(self._layers):
+            edits.update(layer)
+        rows = zip(*self._base.columns, strict=True)
+        ranked = [((i,), row) for i, row in enumerate(rows) if row[0] not in edits]
+        ranked += filter(None, edits.values())
+        ranked.sort(key=lambda pair: pair[0])
+        return _of_rows([row for _, row in ranked]).columns
+
+
+def _of_rows(rows: Sequence[Row]) -> Table:
+    return Table(Columns._make([[row[i] for row in rows] for i in range(len(Columns._fields))]))
+
+
+def _row(name: str, entry: Entry) -> Row:
+    return name, entry.tensor.spec, entry.tensor, 0, entry.source_name
+
+
+def _entry(row: Row) -> Entry:
+    name, spec, item, offset, source_name = row
+    if isinstance(item, Store):
+        return Entry(item.tensor(offset, spec), source_name)
+    return Entry(item if isinstance(item, Tensor) else InMemory(item, name), source_name)
+
+
+def _unpickled(tensors: Iterable[Tensor], columns: Columns) -> Table:
+    return Table(columns)
+
+
+def collision(name: str, first: str, second: str) -> ValueError:
+    return ValueError(
+        f"The tensors from {quoted(first)} and {quoted(second)} would collide: both would be named "
+        f"{quoted(name)}. Give one another name, or leave it out."
+    )
 
 
 def entry_of(entries: Entries, name: str) -> Entry:
@@ -106,48 +349,3 @@ def entry_of(entries: Entries, name: str) -> Entry:
         raise KeyError(
             f"There is no tensor {quoted(name)}.{suggestion(str(name), entries)}"
         ) from None
-
-
-def read_all(tensors: list[Tensor]) -> list[Array]:
-    """`[t.array() for t in tensors]`, with large plain reads spread over threads."""
-    arrays = []
-    large = []
-    for tensor in tensors:
-        if isinstance(tensor, Stored) and (plain := _large_plain_read(tensor)):
-            arrays.append(np.empty(tensor.shape, tensor.dtype))
-            large.append((tensor.source, plain[0], arrays[-1:]))
-        else:
-            arrays.append(tensor.array())
-    fill_all(large)
-    return arrays
-
-
-def fill_all(reads: list[tuple[Source, int, list[Array]]]) -> None:
-    """Fill each run of C-order arrays from its source and offset."""
-    jobs = []
-    for source, start, run in reads:
-        if run[0].nbytes > CHUNK_BYTES:  # such an array is alone in its run
-            data = run[0].reshape(-1).view(np.uint8)
-            jobs += [
-                (source, start + i, [data[i : i + CHUNK_BYTES]])
-                for i in range(0, data.size, CHUNK_BYTES)
-            ]
-        else:
-            jobs.append((source, start, run))
-    if len(jobs) > 1 and all(source.parallel for source, _, _ in jobs):
-        threads.for_each(
-            lambda job: job[0].scatter(job[1], job[2]), jobs, max(_READERS, threads.cores())
-        )
-    else:
-        for source, start, run in jobs:
-            source.scatter(start, run)
-    for source, _, run in reads:
-        if source.mode == "view":  # a copy that stands in for a view is read-only too
-            for array in run:
-                array.setflags(write=False)
-
-
-def _large_plain_read(tensor: Stored) -> tuple[int, int] | None:
-    spec = tensor.spec
-    worth_it = tensor.source.parallel and spec.nbytes >= 1 << 17 and spec.type.bits >= 8
-    return tensor.byte_range() if worth_it else None

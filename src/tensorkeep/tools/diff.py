@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from tensorkeep.format.dtypes import Array
-from tensorkeep.read.opener import open_contents
+from tensorkeep.format.dtypes import U8, Array, Spec
+from tensorkeep.read.opener import Openable, open_contents
+from tensorkeep.storage.threads import capped
 from tensorkeep.tensor.base import Tensor, readable
-from tensorkeep.tensor.blocks import regroup
-from tensorkeep.write.emit import Progress, advancing
+from tensorkeep.tensor.derived import Computed, Operation
+from tensorkeep.tensor.table import Table
+from tensorkeep.tensor.transfer import Meter, Progress, Target, transfer
 
-_BLOCK = 1 << 18  # comparing makes about ten float64 arrays of this length
+_BLOCK = 1 << 16  # comparing makes about ten float64 arrays of this length
 
 
 @dataclass(frozen=True)
 class Change:
     """How a tensor differs between two checkpoints."""
 
-    reason: str  # "shape", "dtype" or "values": the first that applies
+    reason: Literal["shape", "dtype", "values"]  # the first that applies
     max_error: float | None  # the largest |a - b|; inf for NaN against a number; None for "shape"
     count: int | None  # the elements outside the tolerance; None for "shape"
 
@@ -37,24 +41,42 @@ class Diff:
 
 
 def diff(
-    a: Any, b: Any, *, rtol: float = 0.0, atol: float = 0.0, progress: Progress | None = None
+    a: Openable,
+    b: Openable,
+    *,
+    rtol: float = 0.0,
+    atol: float = 0.0,
+    progress: Progress | None = None,
+    threads: int | None = None,
 ) -> Diff:
     """Compare two sources. Values agree if |a - b| <= atol + rtol * |b|, or both are NaN."""
     if not (0 <= rtol < np.inf and atol >= 0):
         raise ValueError(f"rtol and atol must be numbers of at least 0, not {rtol} and {atol}.")
     left, right = (open_contents(source).table for source in (a, b))
-    known: dict[Any, Change | None] = {}
-    changed = {}
     common = [name for name in left if name in right]
-    advance = advancing(progress, sum(left[name].tensor.spec.nbytes for name in common))
-    for name in common:
-        x, y = readable(left[name].tensor), readable(right[name].tensor)
-        pair = x.key(), y.key()
-        if pair not in known:
-            known[pair] = _compare(x, y, rtol, atol)
-        if change := known[pair]:
-            changed[name] = change
-        advance(x.spec.nbytes)
+    pairs = {n: (readable(left[n].tensor), readable(right[n].tensor)) for n in common}
+    known: dict[Hashable, _Comparison] = {}
+    comparisons = {}
+    work: dict[str, Tensor] = {}
+    for name, (x, y) in pairs.items():
+        if x.shape == y.shape:
+            key = x.key(), y.key()
+            if key not in known:
+                known[key] = _Comparison(rtol, atol)
+                spec = x.spec if x.spec.element.bits >= 8 else Spec(U8, x.shape)
+                work[name] = Computed(known[key], [x, y], spec)
+            comparisons[name] = known[key]
+    meter = Meter(progress, sum([tensor.spec.nbytes for tensor in work.values()]))
+    with capped(threads):
+        transfer(Table.of_tensors(work), Target(), meter)
+    changed = {}
+    for name, (x, y) in pairs.items():
+        found = comparisons.get(name)
+        if found is None:
+            changed[name] = Change("shape", None, None)
+        elif x.dtype != y.dtype or found.count:
+            reason: Any = "values" if x.dtype == y.dtype else "dtype"
+            changed[name] = Change(reason, found.worst, found.count)
     return Diff(
         [name for name in left if name not in right],
         [name for name in right if name not in left],
@@ -62,22 +84,26 @@ def diff(
     )
 
 
-def _compare(a: Tensor, b: Tensor, rtol: float, atol: float) -> Change | None:
-    if a.shape != b.shape:
-        return Change("shape", None, None)
-    same_type = a.spec.type is b.spec.type
-    worst, count = 0.0, 0
-    size = min(_BLOCK, a.spec.size) or 1
-    for x, y in zip(*(regroup(t.blocks(t.block_size()), size) for t in (a, b)), strict=True):
-        if same_type and np.array_equal(x.view(np.uint8), y.view(np.uint8)):
-            continue
-        with np.errstate(all="ignore"):
-            errors, magnitude = _errors(x, y)
-            count += int(np.count_nonzero((errors > atol + rtol * magnitude) | np.isinf(errors)))
-        worst = max(worst, float(errors.max()))
-    if not same_type:
-        return Change("dtype", worst, count)
-    return Change("values", worst, count) if count else None
+class _Comparison(Operation):
+    """As an operation, it gets matching blocks on every thread. Its result is its tally."""
+
+    def __init__(self, rtol: float, atol: float) -> None:
+        self.worst, self.count = 0.0, 0
+        self._rtol, self._atol = rtol, atol
+        self._lock = threading.Lock()
+
+    def compute(self, out: Array, box: tuple[range, ...], *blocks: Array) -> None:
+        a, b = [block.reshape(-1) for block in blocks]
+        bits = f"u{a.itemsize}"
+        if a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits)):
+            return
+        for start in range(0, a.size, _BLOCK):
+            with np.errstate(all="ignore"):
+                errors, magnitude = _errors(a[start : start + _BLOCK], b[start : start + _BLOCK])
+                outside = (errors > self._atol + self._rtol * magnitude) | np.isinf(errors)
+            with self._lock:
+                self.count += int(np.count_nonzero(outside))
+                self.worst = max(self.worst, float(errors.max()))
 
 
 def _errors(a: Array, b: Array) -> tuple[Array, Array]:

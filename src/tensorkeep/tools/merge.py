@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
-from tensorkeep.checkpoint import Checkpoint
+from tensorkeep.checkpoint import Checkpoint, delivery_of
 from tensorkeep.errors import listed, quoted
-from tensorkeep.read.opener import open_contents
-from tensorkeep.tensor.contents import Contents
+from tensorkeep.read.opener import Openable, open_contents
+from tensorkeep.tensor.contents import Contents, Origin
 from tensorkeep.tensor.table import Entry, Table
 
 
-def merge(*checkpoints: Any, on_conflict: str = "error") -> Checkpoint:
+def merge(
+    *checkpoints: Openable, on_conflict: Literal["error", "first", "last"] = "error"
+) -> Checkpoint[Any]:
     """One Checkpoint with the tensors and metadata of all. Reads no data.
 
     A conflict is a name in two sources, or a metadata key with two values. `on_conflict` is
@@ -21,14 +23,20 @@ def merge(*checkpoints: Any, on_conflict: str = "error") -> Checkpoint:
         raise ValueError(
             f"on_conflict must be 'error', 'first' or 'last', not {quoted(on_conflict)}."
         )
-    return Checkpoint(_merged([open_contents(source) for source in checkpoints], on_conflict))
+    contents = _merged(*map(open_contents, checkpoints), on_conflict)
+    return Checkpoint(contents, delivery_of(checkpoints[0] if checkpoints else None))
 
 
-def _merged(parts: list[Contents], on_conflict: str) -> Contents:
-    entries: dict[str, Entry] = {}
+def _merged(*arguments: Any) -> Contents:
+    *parts, on_conflict = arguments
+    tables: list[Table] = [part.table for part in parts]
+    holders = _shared_names(tables)
     metadata: dict[str, str] = {}
-    for number, part in enumerate(parts, 1):
-        names = [name for name in part.table if name in entries]
+    later: list[list[str]] = [[] for _ in parts]
+    for name, numbers in holders.items():
+        for number in numbers[1:]:
+            later[number].append(name)
+    for number, (part, names) in enumerate(zip(parts, later, strict=True), 1):
         keys = [key for key, value in part.metadata.items() if metadata.get(key, value) != value]
         if on_conflict == "error" and (names or keys):
             found = [
@@ -40,11 +48,23 @@ def _merged(parts: list[Contents], on_conflict: str) -> Contents:
                 f"Source {number} conflicts with an earlier one on {' and '.join(found)}. "
                 "Rename or leave out one side, or pass on_conflict='first' or 'last'."
             )
-        last = on_conflict == "last"
-        entries |= {
-            name: entry for name, entry in part.table.items() if last or name not in entries
-        }
         metadata |= {
-            key: value for key, value in part.metadata.items() if last or key not in metadata
+            k: v for k, v in part.metadata.items() if on_conflict == "last" or k not in metadata
         }
-    return Contents(Table(entries), metadata, (_merged, (parts, on_conflict)))
+    # A name keeps the place that it first had.
+    changes: list[dict[str, list[tuple[str, Entry]]]] = [{n: [] for n in own} for own in later]
+    for name, numbers in holders.items() if on_conflict == "last" else ():
+        changes[numbers[0]][name] = [(name, tables[numbers[-1]][name])]
+    table = Table.join([table.replace(own) for table, own in zip(tables, changes, strict=True)])
+    origin = Origin(_merged, (on_conflict,), parts)
+    return Contents(table, metadata, origin, None, parts[0].file if parts else None)
+
+
+def _shared_names(tables: list[Table]) -> dict[str, list[int]]:
+    """The tables that hold each name that several do. The largest is never gone through."""
+    largest = max(range(len(tables)), key=lambda number: len(tables[number]), default=0)
+    holders: dict[str, list[int]] = {}
+    for number, table in enumerate(tables):
+        for name in table if number != largest else ():
+            holders.setdefault(name, [largest] if name in tables[largest] else []).append(number)
+    return {name: sorted(numbers) for name, numbers in holders.items() if numbers[1:]}

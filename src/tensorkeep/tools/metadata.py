@@ -2,55 +2,58 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from tensorkeep.format import records, sniff
-from tensorkeep.read import folder, safetensors, shards
-from tensorkeep.read.opener import open
-from tensorkeep.storage.locate import locate
+from tensorkeep.format import records
+from tensorkeep.read import safetensors, shards
+from tensorkeep.read.formats import Options, Probe
+from tensorkeep.read.opener import PathOrURL, read_location
+from tensorkeep.storage.local import locate
 from tensorkeep.storage.location import Location
-from tensorkeep.write.emit import Progress, advancing
-from tensorkeep.write.intake import take_in
+from tensorkeep.tensor.transfer import Meter, Progress
 from tensorkeep.write.plan import FilePlan
 from tensorkeep.write.save import write_file
 
 
 def set_metadata(
-    path: str | os.PathLike[str],
+    path: PathOrURL,
     metadata: Mapping[str, str],
     *,
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    stem: str | None = None,
+    variant: str | None = None,
 ) -> None:
     """Replace the metadata of a file, or of each shard. Tensors and records stay as they are."""
     fields = records.check_metadata(metadata)
-    location = locate(path, storage_options)
-    # Everything is checked before the first file changes.
-    open(path, format="safetensors", storage_options=storage_options).close()
-    plans = []
-    for file in _files(location):
-        table = safetensors.read_table(file.open("copy", hold=False))
-        kept = {
-            key: text
-            for key, text in (table.header.metadata or {}).items()
-            if key.startswith(records.PREFIX)
-        }
-        batch = take_in({name: table.stored(name) for name in table})
-        plans.append((FilePlan(batch, fields | kept or None), file))
-    advance = advancing(progress, sum(plan.size for plan, _ in plans))
-    for plan, file in plans:
-        write_file(plan, file, advance=advance)
+    with changing(locate(path, storage_options), stem, variant) as (head, homes):
+        # Everything is checked before the first file changes.
+        plans = []
+        for file in (
+            [head] if homes is None else map(head.parent().child, sorted({*homes.values()}))
+        ):
+            table, header = safetensors.read_stored(Probe(file.open("copy", keep_open=False)))
+            kept = {
+                k: v for k, v in (header.metadata or {}).items() if k.startswith(records.PREFIX)
+            }
+            plans.append((FilePlan(table, fields | kept or None), file))
+        meter = Meter(progress, sum(plan.size for plan, _ in plans))
+        for plan, file in plans:
+            write_file(plan, file, meter=meter)
 
 
-def _files(location: Location) -> list[Location]:
-    try:
-        source = location.open("view")
-    except IsADirectoryError:
-        return _files(folder.pick(location, "safetensors"))
-    if sniff.container(safetensors.prefix_of(source)) != "index":
-        return [location]
-    return [
-        location.parent().child(name) for name in sorted(set(shards.weight_map(source).values()))
-    ]
+@contextmanager
+def changing(
+    location: Location, stem: str | None, variant: str | None
+) -> Iterator[tuple[Location, dict[str, str] | None]]:
+    """A sound checkpoint's file or index, and its weight map, while no other writer has its folder."""
+    options = Options("copy", "safetensors", stem=stem, variant=variant)
+    first = read_location(location, options).file
+    assert first
+    with first.parent().locked():
+        head = read_location(location, options).file  # another writer may have had its turn
+        assert head
+        probe = Probe(head.open("copy", keep_open=False))
+        yield head, shards.weight_map(probe.source) if probe.container == "index" else None

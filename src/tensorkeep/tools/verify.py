@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tensorkeep.errors import Error, quoted
+from tensorkeep.errors import ChecksumError, Error, quoted
 from tensorkeep.format import skeleton
-from tensorkeep.read.opener import open_contents
-from tensorkeep.tensor.base import Unreadable
+from tensorkeep.read.opener import Openable, OpenOptions, open_contents, with_options
+from tensorkeep.storage.source import read_ahead, staging
+from tensorkeep.storage.threads import capped
+from tensorkeep.tensor import loading
+from tensorkeep.tensor.base import readable, walk
+from tensorkeep.tensor.checksum import Checksum
 from tensorkeep.tensor.contents import Contents
 from tensorkeep.tensor.stored import Stored
-from tensorkeep.write.emit import Progress, advancing
+from tensorkeep.tensor.transfer import Meter, Progress, Target, required_checksums
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
@@ -27,29 +34,58 @@ class Verification:
         return self.ok
 
 
-def verify(source: Any, *, progress: Progress | None = None, **open_options: Any) -> Verification:
+class _Findings(Target):
+    def __init__(self) -> None:
+        self.problems: list[str] = []
+
+    def damaged(self, error: ChecksumError) -> None:
+        self.problems.append(str(error))
+
+
+def verify(
+    source: Openable, *, progress: Progress | None = None, **open_options: Unpack[OpenOptions]
+) -> Verification:
     """Check a source's structure and all its checksums. A bad file is reported, not raised."""
+    options: Any = {**open_options, "verify": True}
     try:
-        contents = open_contents(source, **{**open_options, "verify": True})
-        problems = dict.fromkeys(_tree_problems(contents))
+        contents = open_contents(source, **options)
+        problems = _tree_problems(contents)
     except Error as error:
         return Verification([str(error)], 0)
-    checked = 0
-    advance = advancing(
-        progress, sum(entry.tensor.spec.nbytes for entry in contents.table.values())
-    )
-    for entry in contents.table.values():
-        try:
-            for part in entry.tensor.tree():
-                if isinstance(part, Stored) and part.spec.size:
-                    part.source.read(part.start, 0)  # a zip member finds and checks its own header
-            if isinstance(entry.tensor, Unreadable):
-                raise entry.tensor.error()
-            checked += bool(entry.tensor.check())
-        except Error as error:
-            problems[str(error)] = None
-        advance(entry.tensor.spec.nbytes)
-    return Verification(list(problems), checked)
+    tensors = [entry.tensor for entry in contents.table.values()]
+    sources = {node.source for node in walk(*tensors) if isinstance(node, Stored)}
+    found: list[list[Checksum]] = []
+    with capped(open_options.get("threads")):
+        with staging(read_ahead([r for s in sources for r in s.requests(0, 0)])):
+            for tensor in tensors:
+                try:
+                    for node in walk(readable(tensor)):
+                        if isinstance(node, Stored) and node.spec.size:
+                            node.source.locate()
+                    found.append(required_checksums(tensor, every=True))
+                except Error as error:
+                    problems.append(str(error))
+        checksums = list({id(own): own for group in found for own in group}.values())
+        problems += _damage(checksums, progress)
+    checked = sum([bool(group) and all(own.passed for own in group) for group in found])
+    return Verification(list(dict.fromkeys(problems)), checked)
+
+
+with_options(verify)
+
+
+def _damage(checksums: list[Checksum], progress: Progress | None) -> list[str]:
+    findings = _Findings()
+    try:
+        total = sum([own.size for own in checksums if not own.passed])
+        loading.check(checksums, findings, Meter(progress, total))
+    except Error:  # something cannot even be read, so take each by itself
+        for own in checksums:
+            try:
+                own.check()
+            except Error as error:
+                findings.problems.append(str(error))
+    return sorted(findings.problems)
 
 
 def _tree_problems(contents: Contents) -> list[str]:

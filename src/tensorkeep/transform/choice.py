@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from itertools import islice
 
-from tensorkeep.errors import quoted
-from tensorkeep.tensor.table import Entries, TensorInfo
+from tensorkeep.errors import listed, quoted, warn
+from tensorkeep.tensor.base import Tensor
+from tensorkeep.tensor.table import Table, TensorInfo
 
 Pattern = str | re.Pattern[str]
 Where = Pattern | Callable[[str, TensorInfo], object] | None
@@ -26,13 +28,32 @@ def compiled(pattern: Pattern) -> re.Pattern[str]:
         ) from None
 
 
-def choose(entries: Entries, where: Where) -> Choice:
+def choose(table: Table, where: Where) -> Choice:
     if callable(where):
-        return frozenset(name for name, entry in entries.items() if where(name, entry.info()))
+        return frozenset(name for name, entry in table.items() if where(name, entry.info()))
     return None if where is None else compiled(where)
 
 
-def chosen(choice: Choice, name: str) -> bool:
+def choose_some(table: Table, where: Where) -> Choice:
+    """`choose`, with a warning for a pattern that matches nothing."""
+    choice = choose(table, where)
+    if isinstance(choice, re.Pattern) and not any(map(choice.search, table)):
+        warn(
+            f"The pattern where={quoted(choice.pattern)} matches no name. Patterns are regular "
+            f"expressions, and the names are {listed(islice(table, 8))}."
+        )
+    return choice
+
+
+def chosen(table: Table, choice: Choice) -> list[str]:
+    """The names, in the table's order."""
     if isinstance(choice, frozenset):
-        return name in choice
-    return choice is None or choice.search(name) is not None
+        return list(filter(choice.__contains__, table))
+    return list(table if choice is None else filter(choice.search, table))
+
+
+def changed(table: Table, tensors: Mapping[str, Tensor]) -> Table:
+    """The table with these tensors under their names."""
+    return table.replace(
+        {name: [(name, table[name].holding(tensor))] for name, tensor in tensors.items()}
+    )

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from itertools import repeat
 from typing import Any
 
+import numpy as np
+
 from tensorkeep.errors import listed, quoted
-from tensorkeep.tensor.table import Entries, Entry, entry_of
+from tensorkeep.tensor.table import Table, collision, entry_of
 from tensorkeep.transform.choice import Choice, Pattern, chosen, compiled
 
 Rule = tuple[Pattern, str | Callable[[re.Match[str]], str]] | Callable[[str], str]
@@ -15,45 +19,46 @@ Rule = tuple[Pattern, str | Callable[[re.Match[str]], str]] | Callable[[str], st
 Renaming = tuple[re.Pattern[str], str] | dict[str, str]
 
 
-def collect(pairs: Iterable[tuple[str, Entry]]) -> dict[str, Entry]:
-    """A table from `pairs`, none of which may share a name."""
-    entries: dict[str, Entry] = {}
-    for name, entry in pairs:
-        if not isinstance(name, str):
-            raise TypeError(
-                f"The new name of {quoted(entry.source_name)} is {quoted(name)}, not a string."
-            )
-        if name in entries:
-            raise ValueError(
-                f"The tensors from {quoted(entries[name].source_name)} and "
-                f"{quoted(entry.source_name)} "
-                f"would collide: both would be named {quoted(name)}. Give one another name, or "
-                "leave it out."
-            )
-        entries[name] = entry
-    return entries
+def renamed(table: Table, names: list[str]) -> Table:
+    """The table under new names, none of which may repeat."""
+    if len(set(names)) < len(names):
+        firsts: dict[str, str] = {}
+        for name, source_name in zip(names, table.columns.source_names, strict=True):
+            if name in firsts:
+                raise collision(name, firsts[name], source_name)
+            firsts[name] = source_name
+    return table.take(None, names)
 
 
 def select(
-    entries: Entries, include: Sequence[Choice], exclude: Sequence[Choice], where: Choice
-) -> dict[str, Entry]:
-    return {
-        name: entries[name]
-        for name in entries
-        if (not include or any(chosen(pattern, name) for pattern in include))
-        and not any(chosen(pattern, name) for pattern in exclude)
-        and chosen(where, name)
-    }
+    table: Table,
+    include: Sequence[re.Pattern[str]],
+    exclude: Sequence[re.Pattern[str]],
+    where: Choice,
+) -> Table:
+    names = table.columns.names
+    keep = np.full(len(names), not include)
+    for patterns, verdict in ((include, True), (exclude, False)):
+        for pattern in patterns:
+            keep[np.fromiter(map(bool, map(pattern.search, names)), bool, len(names))] = verdict
+    if where is not None:
+        keep &= np.fromiter(map(set(chosen(table, where)).__contains__, names), bool, len(names))
+    return table.take(None if keep.all() else np.flatnonzero(keep).tolist())
 
 
-def resolve_rules(names: list[str], rules: Iterable[Rule], strict: bool) -> list[Renaming]:
-    """Check each rule against the names that it will meet, and run the callables."""
+def resolve_rules(
+    names: list[str], rules: Iterable[Rule], strict: bool
+) -> tuple[list[Renaming], list[str]]:
+    """Check each rule against the names that it will meet, and run the callables.
+
+    Gives the rules as data, and the names after the last.
+    """
     renamings = []
     for rule in rules:
         renaming = _changes(rule, names) if callable(rule) else _substitution(rule, names, strict)
-        names = _renamed(names, renaming)
+        names = _after(names, renaming)
         renamings.append(renaming)
-    return renamings
+    return renamings, names
 
 
 def _changes(function: Callable[[str], str], names: list[str]) -> dict[str, str]:
@@ -88,25 +93,22 @@ def _substitution(rule: Any, names: list[str], strict: bool) -> Renaming:
     return pattern, template
 
 
-def _renamed(names: list[str], renaming: Renaming) -> list[str]:
+def _after(names: list[str], renaming: Renaming) -> list[str]:
     if isinstance(renaming, dict):
         return [renaming.get(name, name) for name in names]
     pattern, template = renaming
     try:
-        return [pattern.sub(template, name) for name in names]
+        return list(map(pattern.sub, repeat(template), names))
     except (re.error, IndexError) as error:
         raise ValueError(f"The replacement {quoted(template)} is not valid: {error}.") from None
 
 
-def rename(entries: Entries, renamings: Iterable[Renaming]) -> dict[str, Entry]:
-    names = list(entries)
-    for renaming in renamings:
-        names = _renamed(names, renaming)
-    return collect(zip(names, entries.values(), strict=True))
+def rename(table: Table, renamings: Iterable[Renaming]) -> Table:
+    return renamed(table, reduce(_after, renamings, table.columns.names))
 
 
-def renumber(entries: Entries) -> dict[str, Entry]:
-    paths = [name.split(".") for name in entries]
+def renumber(table: Table) -> Table:
+    paths = [name.split(".") for name in table]
     numbers = [
         [i for i, part in enumerate(path) if re.fullmatch("[0-9]{1,18}", part)] for path in paths
     ]
@@ -121,8 +123,8 @@ def renumber(entries: Entries) -> dict[str, Entry]:
     for path, places in zip(paths, numbers, strict=True):
         for i in reversed(places):  # from the right, while the parents still have their old numbers
             path[i] = ranks[tuple(path[:i])][int(path[i])]
-    return collect(zip(map(".".join, paths), entries.values(), strict=True))
+    return renamed(table, list(map(".".join, paths)))
 
 
-def tie(entries: Entries, name: str, target: str) -> dict[str, Entry]:
-    return collect([*entries.items(), (name, entry_of(entries, target))])
+def tie(table: Table, name: str, target: str) -> Table:
+    return table.replace({}, [(name, entry_of(table, target))])

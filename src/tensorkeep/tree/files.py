@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from tensorkeep.checkpoint import Checkpoint
-from tensorkeep.errors import FormatError, quoted
+from tensorkeep.errors import quoted
 from tensorkeep.format import skeleton
 from tensorkeep.format.dtypes import Array
 from tensorkeep.read import arrays
 from tensorkeep.read.opener import open_contents
+from tensorkeep.tensor import loading
 from tensorkeep.tensor.contents import Contents, Nesting
 from tensorkeep.tree.flat import add_new, unflatten
 from tensorkeep.tree.nodes import children, is_tensor, map_tree, plain_key, plain_like
@@ -52,20 +53,20 @@ def load_tree(source: Any, **open_options: Any) -> Any:
     """What `save_tree` saved, or a PyTorch file's whole object. Other sources are unflattened."""
     contents = open_contents(source, **open_options)
     if contents.nesting is None:
-        return unflatten(contents.table.arrays())
+        return unflatten(loading.load(contents.table))
     shape = contents.nesting.skeleton()
-    unplaced = contents.table.arrays()
+    unplaced = loading.load(contents.table)
     tensors = dict(unplaced)
     tree = _filled(shape, tensors, unplaced)
     if unplaced:
-        raise _disagreement(f"has no place for the tensor {quoted(next(iter(unplaced)))}")
+        raise skeleton.disagreement(f"has no place for the tensor {quoted(next(iter(unplaced)))}")
     return tree
 
 
 def _filled(node: Any, tensors: dict[str, Array], unplaced: dict[str, Array]) -> Any:
     if isinstance(node, skeleton.Slot):
         if node.name not in tensors:
-            raise _disagreement(f"names the tensor {quoted(node.name)}, which is not there")
+            raise skeleton.disagreement(f"names the tensor {quoted(node.name)}, which is not there")
         unplaced.pop(node.name, None)
         return tensors[node.name][()] if node.scalar else tensors[node.name]
     pairs = skeleton.children(node)
@@ -73,12 +74,4 @@ def _filled(node: Any, tensors: dict[str, Array], unplaced: dict[str, Array]) ->
         node
         if pairs is None
         else skeleton.rebuilt(node, [_filled(child, tensors, unplaced) for _, child in pairs])
-    )
-
-
-def _disagreement(problem: str) -> FormatError:
-    return FormatError(
-        f"The checkpoint's tree record {problem}. If this is one shard, open its folder; if "
-        "another "
-        "library changed the tensors, use tk.unflatten(tk.load(source))."
     )

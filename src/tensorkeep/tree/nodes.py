@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorkeep.errors import quoted
 from tensorkeep.format import limits, skeleton
-from tensorkeep.tensor.values import Lazy, is_array
+from tensorkeep.produced import Lazy, is_array
 
 
 def is_tensor(node: Any) -> bool:

@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from tensorkeep import frameworks
 from tensorkeep.errors import RestoreError, quoted, suggestion
 from tensorkeep.format import dtypes, skeleton
 from tensorkeep.format.dtypes import Array, Spec
 from tensorkeep.read.opener import open_contents
-from tensorkeep.tensor import frameworks
+from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.contents import Contents
-from tensorkeep.tensor.derived import Cast
-from tensorkeep.tensor.memory import InMemory
-from tensorkeep.tensor.rounding import Converter
+from tensorkeep.tensor.rounding import cast
+from tensorkeep.tensor.stored import InMemory
+from tensorkeep.tensor.table import Table
 from tensorkeep.tree.flat import add_new
 from tensorkeep.tree.nodes import children, is_tensor, map_tree, same_type_as
 
@@ -68,7 +69,12 @@ def restore(template: Any, source: Any, *, strict: bool = True) -> tuple[Any, Re
         new = matcher.matches.get(name, old)
         if not isinstance(new, Tensor):
             return new
-        key = new.key(), type(old), str(getattr(old, "sharding", getattr(old, "device", "")))
+        key = (
+            new.key(),
+            type(old),
+            str(getattr(old, "sharding", getattr(old, "device", ""))),
+            id(old),
+        )
         if key not in made:
             made[key] = _like(old, new)
         return made[key]
@@ -150,19 +156,18 @@ class _MismatchError(Exception):
 
 def _fitted_tensor(old: Any, tensor: Tensor, name: str) -> Any:
     if not _wants_tensor(old):
-        if tensor.shape or tensor.spec.type is dtypes.UNSUPPORTED:
+        if tensor.shape or tensor.spec.element is dtypes.UNSUPPORTED:
             raise _MismatchError(tensor.spec, type(old).__name__)
-        return _fitted_value(old, tensor.array().item(), name)
+        return _fitted_value(old, loading.read(tensor).item(), name)
+    framework = frameworks.owner_of(old)
     spec = (
-        frameworks.torch_spec(old, name)
-        if frameworks.is_torch(old)
+        framework.describe(old, name)
+        if framework
         else Spec(dtypes.resolve(old.dtype), tuple(old.shape))
     )
-    if spec.shape != tensor.shape or spec.type.family != tensor.spec.type.family:
+    if spec.shape != tensor.shape or spec.element.family != tensor.spec.element.family:
         raise _MismatchError(tensor.spec, spec)
-    return (
-        tensor if spec.type is tensor.spec.type else Cast(tensor, Converter(spec.type, False, name))
-    )
+    return cast(tensor, spec.element, name)
 
 
 def _fitted_value(old: Any, saved: Any, name: str) -> Any:
@@ -187,9 +192,9 @@ def _fitted_value(old: Any, saved: Any, name: str) -> Any:
 
 def _like(old: Any, tensor: Tensor) -> Any:
     """The tensor's values, as the kind of array that `old` is."""
-    if frameworks.is_torch(old):
+    if getattr(frameworks.owner_of(old), "name", "") == "torch":
         return _torch_like(old, tensor)
-    array: Array = tensor.copy()
+    array: Array = loading.read(tensor)
     if isinstance(old, np.generic):
         return array[()]
     jax = sys.modules.get("jax")
@@ -200,13 +205,8 @@ def _like(old: Any, tensor: Tensor) -> Any:
 
 def _torch_like(old: Any, tensor: Tensor) -> Any:
     torch = sys.modules["torch"]
-    new = torch.empty(old.shape, dtype=old.dtype, device="cpu")
-    data = new.reshape(-1).view(torch.uint8).numpy()
-    done = 0
-    for chunk in tensor.chunks():
-        data[done : done + chunk.size] = chunk
-        done += chunk.size
-    new = new if old.is_meta else new.to(old.device)
+    device = torch.device("cpu") if old.is_meta else old.device
+    [new] = frameworks.named("torch").tensors(Table.of_tensors({"": tensor}), device)
     if isinstance(old, torch.nn.Parameter):
         return torch.nn.Parameter(new, requires_grad=old.requires_grad)
     return new.requires_grad_(old.requires_grad)

@@ -4,47 +4,23 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Hashable
-from operator import attrgetter
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Literal, NamedTuple
 
 from tensorkeep.format.dtypes import Shape
 from tensorkeep.format.records import Alias, View
 from tensorkeep.format.strides import is_contiguous, significant, span
-from tensorkeep.write.intake import Batch, Item, lazy
+from tensorkeep.tensor.table import Table
 
-DEDUPS = ("tied", "views", "none")
+Dedup = Literal["tied", "views", "none"]
 
 
-def find_aliases(batch: Batch, dedup: str) -> dict[str, Alias]:
+def find_aliases(table: Table, dedup: Dedup) -> dict[str, Alias]:
     if dedup == "none":
         return {}
-    ties = {} if surely_untied(batch.items) else ties_by_key(batch)
-    views = _views(batch, ties) if dedup == "views" else {}
+    ties = table.aliases(views=False)
+    views = _views(table, ties) if dedup == "views" else {}
     # Readers refuse chains, so a name tied to a view gets that view's record.
     return views | {name: views.get(target) or Alias(target) for name, target in ties.items()}
-
-
-def ties_by_key(batch: Batch) -> dict[str, str]:
-    firsts: dict[Hashable, str] = {}
-    ties = {}
-    for name, item, spec in zip(*batch, strict=True):
-        if spec.size:
-            first = firsts.setdefault(lazy(item, name).key(), name)
-            if first != name:
-                ties[name] = first
-    return ties
-
-
-def surely_untied(items: list[Item]) -> bool:
-    """The fast path: plain arrays that all start at different addresses have no ties."""
-    arrays: list[Any] = items
-    if set(map(type, arrays)) != {np.ndarray}:
-        return False
-    # Distinct arrays that own their memory share none, and an id costs far less than an address.
-    identity = id if all(map(attrgetter("flags.owndata"), arrays)) else attrgetter("ctypes.data")
-    return len(set(map(identity, arrays))) == len(arrays)
 
 
 class _Region(NamedTuple):
@@ -57,13 +33,13 @@ class _Region(NamedTuple):
     size: int
 
 
-def _views(batch: Batch, ties: dict[str, str]) -> dict[str, Alias]:
+def _views(table: Table, ties: dict[str, str]) -> dict[str, Alias]:
     groups: dict[Hashable, list[_Region]] = {}
-    for name, item, spec in zip(*batch, strict=True):
-        place = lazy(item, name).place() if spec.size and name not in ties else None
+    for row, (name, spec) in enumerate(zip(table, table.columns.specs, strict=True)):
+        place = table.tensor_at(row).place() if spec.size and name not in ties else None
         if place is None:
             continue
-        bits = spec.type.bits
+        bits = spec.element.bits
         strides = significant(spec.shape, place.strides)
         # A broadcast is written in full, and so is what does not step by whole elements.
         if all(n == 1 or (s and s % bits == 0) for n, s in zip(spec.shape, strides, strict=True)):
@@ -74,7 +50,7 @@ def _views(batch: Batch, ties: dict[str, str]) -> dict[str, Alias]:
                 tuple(s // bits for s in strides),
                 spec.size,
             )
-            groups.setdefault((place.space, spec.type, place.address % bits), []).append(region)
+            groups.setdefault((place.space, spec.element, place.address % bits), []).append(region)
     views = {}
     for regions in groups.values():
         views.update(_views_within(regions))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,78 +13,70 @@ from tensorkeep.errors import quoted
 from tensorkeep.format import dtypes, records
 from tensorkeep.format.compact import METADATA
 from tensorkeep.format.dtypes import Array, Shape, Spec
+from tensorkeep.produced import as_item, as_items, not_a_name
 from tensorkeep.tensor.base import Tensor, readable
-from tensorkeep.tensor.memory import InMemory
-from tensorkeep.tensor.values import as_item
+from tensorkeep.tensor.stored import InMemory
+from tensorkeep.tensor.table import Columns, Table
 
-# A native-order array stays as it is, which saves an object per tensor.
-Item = Array | Tensor
-
-
-class Batch(NamedTuple):
-    names: list[str]
-    items: list[Item]
-    specs: list[Spec]
-
-    def take(self, rows: list[int]) -> Batch:
-        return Batch(
-            list(map(self.names.__getitem__, rows)),
-            list(map(self.items.__getitem__, rows)),
-            list(map(self.specs.__getitem__, rows)),
-        )
+_KIND = attrgetter("dtype", "shape")
 
 
-class _Specs(dict[tuple[Any, Shape], Spec]):
+class _SpecsByKind(dict[tuple[Any, Shape], Spec]):
     def __missing__(self, key: tuple[Any, Shape]) -> Spec:
         spec = self[key] = Spec(dtypes.BY_NUMPY[key[0]], key[1])
         return spec
 
 
-def take_in(tensors: Any) -> Batch:
-    if not isinstance(tensors, Mapping):
-        raise TypeError(
-            "The tensors must be a mapping of names to arrays, not a "
-            f"{type(tensors).__name__}. They "
-            "come first, before the destination. For lists and dataclasses, use tk.save_tree."
-        )
-    names = list(tensors)
+def take_in(tensors: Any) -> Table:
+    table = contents_of(tensors).table if isinstance(tensors, Checkpoint) else _of_mapping(tensors)
+    names, specs = table.columns[:2]
     check_names(names)
-    if isinstance(tensors, Checkpoint):
-        values = [entry.tensor for entry in contents_of(tensors).table.values()]
-    else:
-        # Held until the save ends: a freed array's address is reused, and would look like a tie.
-        values = (
-            list(tensors.values()) if type(tensors) is dict else [tensors[name] for name in names]
-        )
-    specs = _Specs()
-    if (
-        set(map(type, values)) != {np.ndarray}
-        or not set(map(attrgetter("dtype"), values)) <= dtypes.BY_NUMPY.keys()
-    ):
-        values = _converted(names, values)
-    kinds = map(attrgetter("dtype", "shape"), values)
-    batch = Batch(names, list(values), list(map(specs.__getitem__, kinds)))
-    for spec in specs.values():
-        if not spec.fills_bytes():
-            raise ValueError(
-                f"Tensor {quoted(names[batch.specs.index(spec)])} is {spec}, whose "
-                f"{spec.size * spec.type.bits:,} "
-                "bits do not fill whole bytes as the format requires. Pad it, or cast it."
+    for spec in set(specs):
+        if spec.element.bits < 8:
+            row = specs.index(spec) if not spec.element.bits or not spec.fills_bytes() else None
+            if row is not None and readable(table.tensor_at(row)):
+                raise ValueError(
+                    f"Tensor {quoted(names[row])} is {spec}, whose "
+                    f"{spec.size * spec.element.bits:,} bits do not fill whole bytes as the format "
+                    "requires. Pad it, or cast it."
+                )
+    return table
+
+
+def _of_mapping(tensors: Any) -> Table:
+    if type(tensors) is not dict:
+        if not isinstance(tensors, Mapping):
+            way_out = (
+                "To save tensors as they are made, use tk.Writer."
+                if isinstance(tensors, Iterator)
+                else "They come first, before the destination. For lists, dataclasses and "
+                "modules, use tk.save_tree."
             )
-    return batch
+            raise TypeError(
+                "The tensors must be a mapping of names to arrays, not a "
+                f"{type(tensors).__name__}. {way_out}"
+            )
+        # Held until the save ends: a freed array's address is reused, and would look like a tie.
+        tensors = {name: tensors[name] for name in tensors}
+    names, items = list(tensors), list(tensors.values())
+    specs = _SpecsByKind()
+    if set(map(type, items)) == {np.ndarray}:
+        # The fast path: a native-order array stays as it is, which saves an object for each.
+        try:
+            found = list(map(specs.__getitem__, map(_KIND, items)))
+            return Table(Columns(names, found, items, [0] * len(names), names))
+        except KeyError:
+            pass
+    items = as_items(names, items, _item)
+    found = [item.spec if isinstance(item, Tensor) else specs[_KIND(item)] for item in items]
+    return Table(Columns(names, found, items, [0] * len(names), names))
 
 
-def _converted(names: list[str], values: list[Any]) -> list[Any]:
-    done: dict[int, Item] = {}
-    for name, value in zip(names, values, strict=True):
-        if id(value) not in done:
-            item = as_item(value, name)
-            if isinstance(item, Tensor):
-                item = readable(item)
-            elif item.dtype not in dtypes.BY_NUMPY:
-                item = InMemory(item, name)
-            done[id(value)] = item
-    return [done[id(value)] for value in values]
+def _item(value: Any, name: str) -> Array | Tensor:
+    item = as_item(value, name)
+    return (
+        item if isinstance(item, Tensor) or item.dtype in dtypes.BY_NUMPY else InMemory(item, name)
+    )
 
 
 def check_names(names: list[Any]) -> None:
@@ -93,13 +85,7 @@ def check_names(names: list[Any]) -> None:
     except (TypeError, UnicodeEncodeError):
         for name in names:
             if not isinstance(name, str):
-                raise TypeError(
-                    f"The key {quoted(name)} is not a string. Use tk.save_tree for other keys."
-                ) from None
+                raise not_a_name(name) from None
             records.check_text(name, f"The name {quoted(name)}")
     if METADATA in names:
         raise ValueError(f"The format reserves the name {METADATA!r}. Rename that tensor.")
-
-
-def lazy(item: Item, name: str) -> Tensor:
-    return item if isinstance(item, Tensor) else InMemory(item, name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 from tensorkeep.checkpoint import Checkpoint, contents_of
 from tensorkeep.errors import quoted
@@ -12,9 +12,14 @@ from tensorkeep.format import header, limits, records
 from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.dtypes import Spec
 from tensorkeep.format.records import Alias
-from tensorkeep.write.aliasing import DEDUPS, find_aliases
-from tensorkeep.write.intake import Batch, take_in
+from tensorkeep.tensor.base import Tensor, walk
+from tensorkeep.tensor.table import Table
+from tensorkeep.write.aliasing import Dedup, find_aliases
+from tensorkeep.write.intake import take_in
 
+# accelerate and transformers 4 refuse a file that has metadata, as our records are, without this.
+TORCH_METADATA = {"format": "pt"}
+_DEDUPS = get_args(Dedup)
 _UNITS = {"": 1, "K": 1000, "M": 1000**2, "G": 1000**3, "T": 1000**4}
 _UNITS |= {"KI": 1 << 10, "MI": 1 << 20, "GI": 1 << 30, "TI": 1 << 40}
 
@@ -23,83 +28,94 @@ class FilePlan:
     """One file. `metadata` is written as it is given, and left out if it is None."""
 
     def __init__(
-        self, batch: Batch, metadata: dict[str, str] | None, checksums: bool = False
+        self, table: Table, metadata: dict[str, str] | None, checksums: bool = False
     ) -> None:
-        order = sorted(range(len(batch.names)), key=batch.names.__getitem__)
-        if len({spec.type for spec in set(batch.specs)}) > 1:
-            order.sort(key=[spec.type.rank for spec in batch.specs].__getitem__)
-        self.batch = batch.take(order)
+        names, specs = table.columns[:2]
+        rows = list(range(len(names)))
+        order = sorted(rows, key=names.__getitem__)
+        if len({spec.element for spec in set(specs)}) > 1:
+            order.sort(key=[spec.element.rank for spec in specs].__getitem__)
+        self.table = table if order == rows else table.take(order)
         self.metadata = metadata
         self.checksums = checksums and bool(order)
         # Digests have a fixed length, so this holds their place until they are known.
         self.header = self.header_with(["0" * 64] * len(order))
-        self.data_size = sum(map(NBYTES, batch.specs))
+        self.data_size = sum(map(NBYTES, specs))
         self.size = len(self.header) + self.data_size
 
     def header_with(self, digests: list[str]) -> bytes:
         metadata = self.metadata
+        names, specs = self.table.columns[:2]
         if self.checksums:
-            body = dict(zip(self.batch.names, digests, strict=True))
-            metadata = {
-                **(metadata or {}),
-                records.CHECKSUMS: records.encode(records.CHECKSUMS, body),
-            }
-        return header.encode(self.batch.names, self.batch.specs, metadata)
+            record = records.encode(records.CHECKSUMS, dict(zip(names, digests, strict=True)))
+            metadata = {**(metadata or {}), records.CHECKSUMS: record}
+        return header.encode(names, specs, metadata)
 
 
 def plan(
     tensors: Any,
     metadata: Mapping[str, str] | None,
-    dedup: str,
+    dedup: Dedup,
     checksums: bool,
     shard_size: int | None = None,
 ) -> tuple[list[FilePlan], dict[str, str]]:
     """The files, and the aliases among their tensors."""
-    if dedup not in DEDUPS:
+    if dedup not in _DEDUPS:
         raise ValueError(f"dedup must be 'tied', 'views' or 'none', not {quoted(dedup)}.")
     tree = None
-    if isinstance(tensors, Checkpoint):
+    if type(tensors) is not dict and isinstance(tensors, Checkpoint):
         contents = contents_of(tensors)
         metadata = contents.metadata if metadata is None else metadata
         tree = contents.nesting.record if contents.nesting else None
     common = {} if metadata is None else records.check_metadata(metadata)
-    batch = take_in(tensors)
-    aliases = find_aliases(batch, dedup)
-    if aliases:
-        batch = batch.take([row for row, name in enumerate(batch.names) if name not in aliases])
-    shards = [batch] if shard_size is None else _fill(batch, shard_size)
+    table = take_in(tensors)
+    aliases = find_aliases(table, dedup)
+    if not common and (aliases or checksums or tree) and holds_torch(table):
+        common = dict(TORCH_METADATA)
+    table = table.without(aliases)
+    shards = [table] if shard_size is None else _fill(table, shard_size)
     files: list[FilePlan] = []
     for shard, own in zip(shards, _distribute(aliases, shards), strict=True):
-        fields = dict(common)
-        if own:
-            fields[records.ALIASES] = records.encode_aliases(own)
-        if tree is not None and not files:
-            fields[records.TREE] = tree
-        files.append(FilePlan(shard, fields or None, checksums))
-        _check_views(files[-1], own)
+        fields = common if files or tree is None else {**common, records.TREE: tree}
+        files.append(plan_file(shard, fields, own, checksums))
     return files, {name: alias.target for name, alias in aliases.items()}
 
 
-def _fill(batch: Batch, shard_size: int) -> list[Batch]:
+def plan_file(
+    table: Table, metadata: dict[str, str], aliases: dict[str, Alias], checksums: bool
+) -> FilePlan:
+    if not aliases:
+        return FilePlan(table, metadata or None, checksums)
+    file = FilePlan(
+        table, {**metadata, records.ALIASES: records.encode_aliases(aliases)}, checksums
+    )
+    _check_views(file, aliases)
+    return file
+
+
+def holds_torch(table: Table) -> bool:
+    tensors = [item for item in table.columns.items if isinstance(item, Tensor)]
+    return any(tensor.is_from_torch for tensor in walk(*tensors))
+
+
+def _fill(table: Table, shard_size: int) -> list[Table]:
     """Greedily, in the mapping's order. A tensor above the size gets a shard to itself."""
     shards: list[list[int]] = [[]]
     filled = 0
-    for row, spec in enumerate(batch.specs):
+    for row, spec in enumerate(table.columns.specs):
         if shards[-1] and filled + spec.nbytes > shard_size:
             shards.append([])
             filled = 0
         shards[-1].append(row)
         filled += spec.nbytes
-    return [batch.take(rows) for rows in shards]
+    return [table.take(rows) for rows in shards]
 
 
-def _distribute(aliases: dict[str, Alias], shards: list[Batch]) -> list[dict[str, Alias]]:
+def _distribute(aliases: dict[str, Alias], shards: list[Table]) -> list[dict[str, Alias]]:
     """Each alias is recorded in its target's shard."""
     result: list[dict[str, Alias]] = [{} for _ in shards]
     if aliases:
-        homes = {
-            name: own for shard, own in zip(shards, result, strict=True) for name in shard.names
-        }
+        homes = {name: own for shard, own in zip(shards, result, strict=True) for name in shard}
         for name, alias in aliases.items():
             homes[alias.target][name] = alias
     return result
@@ -107,14 +123,15 @@ def _distribute(aliases: dict[str, Alias], shards: list[Batch]) -> list[dict[str
 
 def _check_views(file: FilePlan, aliases: dict[str, Alias]) -> None:
     """Never write what the reader's limit would refuse."""
-    views = [(target, view.shape) for target, view in aliases.values() if view]
-    specs = dict(zip(file.batch.names, file.batch.specs, strict=True)) if views else {}
-    expanded = sum(Spec(specs[target].type, shape).nbytes for target, shape in views)
-    if expanded > limits.most_expanded(file.size):
+    expanded = sum(
+        Spec(file.table[target].tensor.spec.element, view.shape).nbytes
+        for target, view in aliases.values()
+        if view
+    )
+    if expanded > (most := limits.most_expanded(file.size)):
         raise ValueError(
-            f"The views add up to {expanded:,} bytes, past the limit of "
-            f"{limits.most_expanded(file.size):,} "
-            "for a file of this size. Save fewer of them, or save with dedup='tied'."
+            f"The views add up to {expanded:,} bytes, past the limit of {most:,} for a file of "
+            "this size. Save fewer of them, or save with dedup='tied'."
         )
 
 

@@ -1,4 +1,4 @@
-"""Replacing the checkpoint in a folder, so that at every moment the old or the new one opens.
+"""Replacing a checkpoint in a folder, so that at every moment the old or the new one opens.
 
 "Index last" is not enough, since the old index names the files that the new shards replace. So:
 
@@ -8,123 +8,199 @@
 4. Link each staged file to its final name, and publish the final index.
 5. Remove the staged names, the old shards and the journal.
 
-One writer at a time. Readers notice a replaced index and start again.
+Where there is no old checkpoint and a move would copy, shards go straight to their final names.
+Writers take turns, by the folder's lock. Readers notice a replaced index and start again.
 """
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
-from tensorkeep.errors import FormatError
+from tensorkeep.errors import FormatError, listed
 from tensorkeep.format import index
+from tensorkeep.read.folder import is_index
 from tensorkeep.read.shards import weight_map
-from tensorkeep.storage import atomic
-from tensorkeep.storage.location import Location
-from tensorkeep.write.plan import FilePlan
+from tensorkeep.storage import atomic, threads
+from tensorkeep.storage.local import LocalPath
+from tensorkeep.storage.location import Location, Support
 
-_STAGED = re.compile(r"\.tensorkeep-[0-9a-f]{16}-.+")
+_STAGED = re.compile(r"\.tensorkeep-[0-9a-f]{16}-(.+)")
 _TEMPORARY = re.compile(r"\.tensorkeep-([0-9a-f]{16}\.tmp|[0-9a-f]{8}\.new)")
 _JOURNAL = "journal.json"
+_DIFFUSERS = "diffusion_pytorch_model"
 
-
-def encode_index(files: Sequence[FilePlan], names: Sequence[str]) -> bytes:
-    homes = {
-        tensor: name for file, name in zip(files, names, strict=True) for tensor in file.batch.names
-    }
-    return index.encode(homes, sum(file.data_size for file in files))
+Fill = Callable[[list[Location]], None]
 
 
 def staged_prefix() -> str:
     return f".tensorkeep-{os.urandom(8).hex()}-"
 
 
-class Replacement:
-    """One save into a folder."""
+def refuse_shadowed(folder: Location, naming: index.Naming) -> None:
+    """For a save that names no stem."""
+    theirs = [name for name in sorted(folder.names()) if name.startswith(_DIFFUSERS)]
+    if theirs:
+        raise ValueError(
+            f"{folder.label} holds {listed(theirs, 3)}, which diffusers would go on reading. Pass "
+            f"stem='{_DIFFUSERS}' to replace those weights, or stem='{naming.stem}' to save beside "
+            "them."
+        )
 
-    def __init__(self, folder: Location, files: Sequence[FilePlan], durable: bool) -> None:
+
+class Replacement:
+    """One change to a folder. The caller holds its lock.
+
+    `finals` are the files to write. `homes` maps every stored tensor to its file, one of those or
+    one that stays; without it there is no index. `single` is the file that would shadow the index.
+    """
+
+    def __init__(
+        self,
+        folder: Location,
+        finals: Sequence[str],
+        homes: Mapping[str, str] | None,
+        index_fields: Mapping[str, Any],
+        index_name: str,
+        single: str,
+        durable: bool,
+    ) -> None:
         self._folder = folder
-        self._files = files
+        self._finals = list(finals)
+        self._homes = homes
+        self._index_fields = index_fields
+        self._index_name = index_name
+        self._single = single
         self._durable = durable
         self._prefix = staged_prefix()
-        self._finals = index.shard_names(len(files))
-        self._staged = [self._prefix + name for name in self._finals]
+        self._staged = [self._prefix + name.replace("/", "-") for name in finals]
+        self._journal = _JOURNAL if single == index.Naming().single else f"{index_name}.{_JOURNAL}"
         self._journaled = False
         self._only_copy = False  # whether the staged files are all that is left
-        self.index = encode_index(files, self._finals) if len(files) > 1 else b""
-        self.names = [*self._finals, index.INDEX] if self.index else self._finals
+        self._protected: set[str] = set()
+        self.index = b"" if homes is None else index.encode(homes, index_fields)
+        self.names = [*finals, index_name] if self.index else self._finals
 
-    def run(self, fill: Callable[[list[Location]], None]) -> None:
+    def run(self, fill: Fill) -> None:
         at = self._folder.child
-        self._folder.make_folder()
         present = set(self._folder.names())
-        replacing = bool(present & {index.SINGLE, index.INDEX, *self._finals})
-        old = self._named_by(index.INDEX) if index.INDEX in present else set()
-        journals = [name for name in present if _STAGED.fullmatch(name) and name.endswith(_JOURNAL)]
-        leftovers = old.union(*map(self._named_by, journals)) & present
+        heads = present & {self._single, self._index_name}
+        old = self._named_by([self._index_name] if self._index_name in present else [])
+        journals = [name for name in present if _unstaged(name) == self._journal]
+        # The files of the folder's other checkpoints, even those that a killed save left live.
+        self._protected = self._named_by(
+            name
+            for name in present
+            if is_index(name) and name != self._index_name and name[0] != "."
+        )
+        self._protected |= {
+            name for name in present if _unstaged(name).endswith(_JOURNAL) and name not in journals
+        }
+        needed = {*self.names, *(self._homes or {}).values()}
+        leftovers = (old | self._named_by(journals)) & present - self._protected - needed
+        if self._folder.commits_at_once():
+            self._commit_at_once(fill, sorted(leftovers | heads - needed))
+            return
         try:
             # A killed save's shards may be what fills the disk.
-            if present & {index.SINGLE, index.INDEX}:
-                self._remove(
-                    lambda name: name.endswith(".safetensors") and name not in old, present
-                )
-            can_rename, can_link = (
-                at(self._prefix + "probe").abilities() if replacing else (True, False)
-            )
-            if not can_rename:
+            if heads:
+                self._clear(name for name in present - old if name.endswith(".safetensors"))
+            support = at(self._prefix + "probe").support()
+            is_new = not heads and present.isdisjoint(self._finals)
+            if not is_new and not support.replaces:
                 raise atomic.cannot_overwrite(str(self._folder))
-            for staged, final in zip(self._staged, self._finals, strict=True):
-                at(staged).stage(at(final))
-            fill([at(name) for name in self._staged])
-            model = min(present & {index.SINGLE, *old}, default=None)
-            for staged, final in zip(self._staged, self._finals, strict=True):
-                at(staged).take_mode(at(final if final in present else model or final))
-            doomed = leftovers | set(self._finals)
-            self._publish(self._prefix + _JOURNAL, index.encode({name: name for name in doomed}, 0))
-            self._journaled = True
-            self._commit(present, can_link)
+            at_once = self.index or self._folder.publishes_whole
+            if is_new and at_once and not support.renames_freely:
+                self._staged = self._finals
+                self._write_journal(leftovers)
+            self._fill(fill, present, min(heads - {self._index_name} | old & present, default=None))
+            self._write_journal(leftovers)
+            self._commit(present, support)
         except BaseException:
             with suppress(Exception):
                 self._roll_back(present, old)
             raise
-        for name in leftovers - set(self.names):
-            at(name).remove()
-        self._remove(lambda name: True, set(self._folder.names()))
-        if self._durable:
-            self._folder.sync()
-
-    def _commit(self, present: set[str], can_link: bool) -> None:
-        at = self._folder.child
-        pairs = [
-            (at(staged), at(final))
-            for staged, final in zip(self._staged, self._finals, strict=True)
-        ]
-        if not self.index:
-            # Readers prefer this file to an index, so the one rename commits.
-            pairs[0][0].move(pairs[0][1], self._durable)
-            self._settle()
-            at(index.INDEX).remove()
-            return
-        if index.INDEX in present and can_link:
-            self._publish(index.INDEX, encode_index(self._files, self._staged))
-            at(index.SINGLE).remove()
-            self._settle()
-            for staged, final in pairs:
-                final.remove()
-                staged.link(final)
-        else:
-            if index.INDEX in present:
-                # With no index, a crash gives an error and never a mix of old and new.
-                self._only_copy = index.SINGLE not in present
-                at(index.INDEX).remove()
-                self._settle()
-            for staged, final in pairs:
-                staged.move(final, self._durable)
+        self._remove(leftovers)
+        self._clear(set(self._folder.names()) - needed)
         self._settle()
-        self._publish(index.INDEX, self.index)
-        at(index.SINGLE).remove()
+
+    def _fill(self, fill: Fill, present: set[str], model: str | None) -> None:
+        at = self._folder.child
+        staged = list(map(at, self._staged))
+        for location, final in zip(staged, self._finals, strict=True):
+            location.stage(at(final))
+        fill(staged)
+        for location, final in zip(staged, self._finals, strict=True):
+            location.take_mode(at(final if final in present else model or final))
+
+    def _write_journal(self, leftovers: set[str]) -> None:
+        if not self._journaled:
+            doomed = {name: name for name in leftovers.union(self._finals)}
+            self._publish(self._prefix + self._journal, index.encode(doomed, {}))
+            self._journaled = True
+
+    def _commit_at_once(self, fill: Fill, removed: list[str]) -> None:
+        import tempfile
+
+        with tempfile.TemporaryDirectory(prefix="tensorkeep-") as scratch:
+            files = {name: os.path.join(scratch, str(i)) for i, name in enumerate(self.names)}
+            staged: list[Location] = [LocalPath(files[name]) for name in self._finals]
+            for location in staged:
+                location.stage(location)
+            fill(staged)
+            if self.index:
+                with open(files[self._index_name], "wb") as file:
+                    file.write(self.index)
+            self._folder.commit(files, removed)
+
+    def _commit(self, present: set[str], support: Support) -> None:
+        at = self._folder.child
+        finals = dict(zip(self._staged, self._finals, strict=True))
+        moves = [staged for staged, final in finals.items() if staged != final]
+
+        def move(staged: str) -> None:
+            at(staged).move(at(finals[staged]), self._durable)
+
+        def link(staged: str) -> None:
+            at(finals[staged]).remove()
+            at(staged).link(at(finals[staged]))
+
+        if self._homes is None:
+            self._for_each(move, moves)
+            self._settle()
+            self._remove(present & {self._index_name})
+            return
+        if self._index_name in present and support.links:
+            staged_of = dict(zip(self._finals, self._staged, strict=True))
+            interim = {name: staged_of.get(file, file) for name, file in self._homes.items()}
+            self._publish(self._index_name, index.encode(interim, self._index_fields))
+            self._drop_single(present)
+            self._settle()
+            self._for_each(link, moves)
+        else:
+            if self._index_name in present:
+                # With no index, a crash gives an error and never a mix of old and new.
+                self._only_copy = self._single not in present
+                at(self._index_name).remove()
+                self._settle()
+            self._for_each(move, moves)
+        self._settle()
+        self._publish(self._index_name, self.index)
+        self._drop_single(present)
+
+    def _drop_single(self, present: set[str]) -> None:
+        if self._single in present and self._single not in (self._homes or {}).values():
+            self._folder.child(self._single).remove()
+
+    def _for_each(self, work: Callable[[str], object], names: Iterable[str]) -> None:
+        together = self._folder.concurrency == threads.DISTANT
+        threads.run(work, sorted(names), threads.count(threads.DISTANT) if together else 1)
+
+    def _remove(self, names: Iterable[str]) -> None:
+        self._for_each(lambda name: self._folder.child(name).remove(), names)
 
     def _settle(self) -> None:
         """With `durable`, what was done so far reaches the disk before what comes next."""
@@ -133,34 +209,43 @@ class Replacement:
 
     def _publish(self, name: str, data: bytes) -> None:
         with self._folder.child(name).replacing(self._durable) as sink:
-            sink.write(memoryview(data))
+            sink.reserve(len(data))
+            sink.write(0, [data])
 
     def _roll_back(self, before: set[str], old: set[str]) -> None:
         """Remove what this save made and the folder does not need, judging by what is there now."""
         present = set(self._folder.names())
-        if self._only_copy and index.INDEX not in present:
+        if self._only_copy and self._index_name not in present:
             return
-        live = self._named_by(index.INDEX) if index.INDEX in present else set()
+        live = self._named_by(present & {self._index_name})
         # Once the new checkpoint is live, the journal must stay for the old one's files.
         committed = self._journaled and (live != old or not present.issuperset(self._staged))
+        had_files = any(not name.startswith(".") for name in before)
         for name in present - live:
-            unused_shard = name in self._finals and name not in before and name != index.SINGLE
+            unused_shard = name in self._finals and name not in before and name != self._single
             own = name.startswith(self._prefix) and not (
-                committed and before and name.endswith(_JOURNAL)
+                committed and had_files and self._staged != self._finals and name.endswith(_JOURNAL)
             )
             if own or unused_shard:
                 self._folder.child(name).remove()
 
-    def _named_by(self, name: str) -> set[str]:
-        """The shards that an index or journal names. Never other files, whatever it says."""
-        try:
-            files = weight_map(self._folder.child(name).open("copy")).values()
-        except (FormatError, FileNotFoundError):
-            return set()
-        return {file for file in set(files) if file.endswith(".safetensors")}
+    def _named_by(self, indexes: Iterable[str]) -> set[str]:
+        """The shards that indexes or journals name. Never other files, whatever they say."""
+        files: set[str] = set()
+        for name in indexes:
+            with suppress(FormatError, FileNotFoundError):
+                files.update(weight_map(self._folder.child(name).open("copy")).values())
+        return {file for file in files if file.endswith(".safetensors")}
 
-    def _remove(self, wanted: Callable[[str], bool], present: set[str]) -> None:
-        """Remove temporary files, of this save or a killed one. Journals go last."""
-        for name in sorted(present, key=lambda name: name.endswith(_JOURNAL)):
-            if (_STAGED.fullmatch(name) or _TEMPORARY.fullmatch(name)) and wanted(name):
-                self._folder.child(name).remove()
+    def _clear(self, names: Iterable[str]) -> None:
+        """Remove the temporary files among `names`, of this save or a killed one. Journals last."""
+        doomed = {n for n in names if _STAGED.fullmatch(n) or _TEMPORARY.fullmatch(n)}
+        doomed -= self._protected
+        journals = {name for name in doomed if name.endswith(_JOURNAL)}
+        self._remove(doomed - journals)
+        self._remove(journals)
+
+
+def _unstaged(name: str) -> str:
+    found = _STAGED.fullmatch(name)
+    return found[1] if found else ""

@@ -5,32 +5,42 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from tensorkeep.storage import threads
 from tensorkeep.storage.local import LocalPath
 from tensorkeep.storage.location import Location
-from tensorkeep.write.emit import Advance, emit
+from tensorkeep.tensor.transfer import Meter
+from tensorkeep.write.emit import emit
 from tensorkeep.write.plan import FilePlan
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 
-def fill_one(
-    file: FilePlan, staged: Location, durable: bool, advance: Advance | None = None
-) -> None:
+def fill_one(file: FilePlan, staged: Location, durable: bool, meter: Meter | None = None) -> None:
     with staged.filling(durable) as sink:
-        emit(file, sink, advance)
+        emit(file, sink, meter)
 
 
 def fill(
     files: Sequence[FilePlan],
     staged: Sequence[Location],
     durable: bool,
-    advance: Advance | None,
+    meter: Meter | None,
     executor: Executor | None,
 ) -> None:
     if executor is None:
-        for file, location in zip(files, staged, strict=True):
-            fill_one(file, location, durable, advance)
+        concurrency = staged[0].concurrency
+        for file in files:
+            concurrency |= file.table.concurrency()
+        # One file system lock covers a file's writes, so files side by side are faster.
+        count = 1 if concurrency & threads.IN_ORDER else threads.count(concurrency)
+        threads.run(
+            lambda i: fill_one(files[i], staged[i], durable, meter),
+            range(len(files)),
+            count,
+            lambda _: meter and meter.add(),
+            on_failure=meter.cancel if meter else lambda: None,
+        )
         return
     from concurrent.futures import as_completed, wait
 
@@ -40,8 +50,8 @@ def fill(
             sizes[executor.submit(fill_one, file, location, durable)] = file.size
         for future in as_completed(sizes):
             future.result()
-            if advance:
-                advance(sizes[future])
+            if meter:
+                meter.add(sizes[future])
     except BaseException:
         # dask "cancels" a task that goes on running. On a local disk that is harmless, since a
         # task never creates its file. An upload would appear after the clean-up, so wait for it.

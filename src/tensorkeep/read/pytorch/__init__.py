@@ -4,7 +4,6 @@
 describes, `tensors` makes a lazy tensor of each leaf, and `state` names them.
 """
 
-from tensorkeep.read.pytorch.containers import find_folder
 from tensorkeep.read.pytorch.state import read
 
-__all__ = ["find_folder", "read"]
+__all__ = ["read"]

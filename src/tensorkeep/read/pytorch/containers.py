@@ -9,8 +9,9 @@ from tensorkeep.errors import FormatError, UnsupportedError, quoted
 from tensorkeep.format import limits, sniff
 from tensorkeep.format.pickles import Global, Persistent, Unpickler
 from tensorkeep.read.numpy import member_checksum
+from tensorkeep.storage import threads
 from tensorkeep.storage.archive import Member
-from tensorkeep.storage.source import Source
+from tensorkeep.storage.source import Source, read_ahead, staging
 
 # Class name without "Storage" -> torch's name for the dtype, and the bytes in one element.
 _STORAGE_TYPES = {
@@ -108,7 +109,7 @@ def read_zip(source: Source, members: dict[str, Member], verify: bool) -> Contai
     return Container(_unpickler(pickle).load(), word == b"big", find)
 
 
-def read_legacy(source: Source) -> Container:
+def read_legacy(source: Source, strict: bool) -> Container:
     unpickler = _unpickler(source)
     magic, version, _, value, keys = (unpickler.load() for _ in range(5))
     if magic != sniff.LEGACY_MAGIC or version != 1001 or type(keys) is not list:
@@ -128,13 +129,25 @@ def read_legacy(source: Source) -> Container:
             )
         starts[str(key)] = position + 8
         position += 8 + storages[str(key)].numel * storages[str(key)].itemsize
+    if strict and position < source.size:
+        rest = source.read(position, min(source.size - position, sniff.PREFIX_BYTES))
+        raise FormatError(
+            f"{source.label} has {source.size - position:,} bytes after the end of its PyTorch "
+            f"checkpoint, which look like {sniff.resemblance(rest)}. Pass strict=False to read the "
+            "first checkpoint alone."
+        )
+    counts = [
+        (source.pristine(), start - 8, 8) for start in starts.values() if start <= source.size
+    ]
+    with staging(read_ahead(counts if source.concurrency & threads.DISTANT else [])):
+        lengths = {at + 8: int.from_bytes(file.read(at, 8), "little") for file, at, _ in counts}
 
     def find(storage: Storage) -> tuple[Source, int, int] | None:
         start = starts.get(storage.key)
         if start is None or start > source.size:
             return None
         first = storages[storage.key]
-        if int.from_bytes(source.pristine().read(start - 8, 8), "little") != first.numel:
+        if lengths[start] != first.numel:
             return None
         return source, start, min(source.size - start, first.numel * first.itemsize)
 

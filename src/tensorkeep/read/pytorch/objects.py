@@ -13,6 +13,7 @@ from tensorkeep.errors import FormatError
 from tensorkeep.format import limits
 from tensorkeep.format.pickles import Call, Global, Persistent
 from tensorkeep.read.pytorch.tensors import Builder, is_torch_tensor, numpy_kind
+from tensorkeep.tensor import loading
 
 _DICTS = {
     "builtins.dict",
@@ -55,7 +56,7 @@ def past_limit(label: str, limit: str) -> FormatError:
     )
 
 
-class Converter:
+class Simplifier:
     def __init__(self, builder: Builder, label: str) -> None:
         self._builder = builder
         self._label = label
@@ -242,7 +243,7 @@ class Converter:
         if type(node) is Call:
             if numpy_kind(node) == "scalar":
                 self._spend(32)
-                return self._builder.build(node, "a key").array().item()
+                return loading.read(self._builder.build(node, "a key")).item()
             node = self._builder.as_bytes(node) or Placeholder(node.name)
         if type(node) in (str, bytes) and len(node) > limits.KEY_LENGTH:
             raise past_limit(self._label, f"{limits.KEY_LENGTH:,} characters in a key")

@@ -5,64 +5,44 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tensorkeep.errors import FormatError, listed, quoted
+from tensorkeep.errors import FormatError, quoted
 from tensorkeep.format import limits, skeleton
-from tensorkeep.read.options import Options
+from tensorkeep.read.formats import Options, Probe, read_source
 from tensorkeep.read.pytorch import containers
-from tensorkeep.read.pytorch.objects import Converter, Leaf, Module, Placeholder, past_limit
+from tensorkeep.read.pytorch.objects import Leaf, Module, Placeholder, Simplifier, past_limit
 from tensorkeep.read.pytorch.tensors import Builder
-from tensorkeep.storage import archive
-from tensorkeep.storage.source import Source
+from tensorkeep.read.subtree import descend
 from tensorkeep.tensor.base import Tensor
-from tensorkeep.tensor.contents import Contents, Nesting
+from tensorkeep.tensor.contents import Contents, Nesting, Origin
 from tensorkeep.tensor.table import Entry, Table
 
 
-def read(source: Source, options: Options, members: dict[str, archive.Member] | None) -> Contents:
-    """`members` is the directory of a zip file, or None for a legacy one."""
+def read(probe: Probe, options: Options) -> Contents:
+    source = probe.source
     container = (
-        containers.read_zip(source, members, options.verify)
-        if members
-        else containers.read_legacy(source)
+        containers.read_zip(source, probe.members, options.verify)
+        if probe.members
+        else containers.read_legacy(source, options.strict)
     )
     builder = Builder(source, container)
-    value = Converter(builder, source.label).convert(container.value)
+    value = Simplifier(builder, source.label).convert(container.value)
     for key in options.root:
-        value = _descend(value, key, source.label)
+        value = descend(value, key, source.label, _children)
     _measure(value, {}, source.label)
     namer = _Namer(builder, source.label)
     tree = namer.name(value, None)
     distinct = {tensor.key(): tensor.spec.nbytes for tensor in namer.tensors.values()}
     limits.check_expansion(sum(distinct.values()), source.size, source.label)
-    origin = _read_again, (source, options, bool(members))
+    table = Table.of(namer.entries).aliases_last()
+    origin = Origin(read_source, (source, options))
     # transformers 4 refuses a file without this metadata.
-    return Contents(
-        Table(namer.entries).aliases_last(), {"format": "pt"}, origin, Nesting(lambda: tree, None)
-    )
-
-
-def _read_again(source: Source, options: Options, zipped: bool) -> Contents:
-    return read(source, options, archive.members(source) if zipped else None)
+    contents = Contents(table, {"format": "pt"}, origin, Nesting(lambda: tree, None))
+    contents.is_rooted = True
+    return contents
 
 
 def _children(value: Any) -> Iterable[tuple[Any, Any]] | None:
     return value.items() if isinstance(value, Module) else skeleton.children(value)
-
-
-def _descend(value: Any, key: Any, label: str) -> Any:
-    children = dict(_children(value) or ())
-    if key in children:
-        return children[key]
-    # As typed on a command line: an int as text, or a path with dots.
-    by_text = {str(own): child for own, child in children.items()}
-    if str(key) in by_text:
-        return by_text[str(key)]
-    head, dot, rest = str(key).partition(".")
-    if dot and head in by_text:
-        return _descend(by_text[head], rest, label)
-    raise KeyError(
-        f"{label} has no key {quoted(key)} for root=. The keys there are: {listed(children, 50)}."
-    )
 
 
 def _measure(

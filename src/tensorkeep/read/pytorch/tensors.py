@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorkeep.errors import FormatError, quoted
 from tensorkeep.format import dtypes, limits
-from tensorkeep.format.dtypes import F4, Spec
+from tensorkeep.format.dtypes import F4, Spec, unpaired
 from tensorkeep.format.pickles import Call, Global, Persistent
 from tensorkeep.format.strides import fits
 from tensorkeep.read import numpy
@@ -14,7 +14,6 @@ from tensorkeep.read.pytorch.containers import Container, storage_of
 from tensorkeep.storage.source import Buffer, Source
 from tensorkeep.tensor.base import Reindex, Tensor, Unreadable
 from tensorkeep.tensor.checksum import Checksum
-from tensorkeep.tensor.frameworks import unpaired
 from tensorkeep.tensor.stored import CONJ, NEG, SWAP, Stored
 
 _WRAPPERS = (
@@ -179,29 +178,29 @@ class Builder:
         if storage.key not in self._checksums:
             self._checksums[storage.key] = numpy.member_checksum(source, name)
         start += storage.first * storage.itemsize
-        fixes = self._fixes(name, dtype, flags)
+        adjustments = self._adjustments(name, dtype, flags)
         return Stored(
             source,
             start,
             Spec(dtype, shape),
             offset,
             tuple(strides),
-            fixes,
+            adjustments,
             self._checksums[storage.key],
         )
 
-    def _fixes(self, name: str, dtype: dtypes.DType, flags: Any) -> int:
-        fixes = SWAP if self._container.big_endian and dtype.itemsize > 1 else 0
+    def _adjustments(self, name: str, dtype: dtypes.DType, flags: Any) -> int:
+        adjustments = SWAP if self._container.big_endian and dtype.itemsize > 1 else 0
         match flags:
             case None:
-                return fixes
+                return adjustments
             case Call(items=items) if len(items) <= 16:
                 on = [
                     key for key, value in zip(items[::2], items[1::2], strict=True) if value is True
                 ]
                 if "neg" not in on or dtype.family != "bool":
                     return (
-                        fixes
+                        adjustments
                         | CONJ * ("conj" in on and dtype.family == "complex")
                         | NEG * ("neg" in on)
                     )

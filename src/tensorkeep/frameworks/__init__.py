@@ -1,0 +1,153 @@
+"""torch, jax and cupy. Each has a module here, which is imported only when it is used.
+
+The contract, which `Framework` spells out:
+
+    describe(value)            the spec of a caller's tensor
+    download(value)            a caller's tensor as one of ours, read a box at a time
+    allocate(spec, device)     a new tensor
+    memory, staging, upload    how bytes get into a tensor: in place, or through a pinned buffer
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from tensorkeep.errors import UnsupportedError, quoted
+from tensorkeep.format.dtypes import Array, Shape, Spec
+from tensorkeep.storage.sinks import Chunk
+from tensorkeep.tensor import loading
+from tensorkeep.tensor.base import Tensor, readable
+from tensorkeep.tensor.jobs import Job
+from tensorkeep.tensor.table import Table
+from tensorkeep.tensor.transfer import Target, transfer
+
+Name = Literal["numpy", "torch", "jax", "cupy"]
+_CLASSES = {"torch": "Tensor", "jax": "Array", "cupy": "ndarray"}
+
+
+class Framework:
+    name: str
+
+    def describe(self, value: Any, name: str) -> Spec:
+        raise NotImplementedError
+
+    def download(self, value: Any, name: str) -> Tensor:
+        raise NotImplementedError
+
+    def device(self, given: Any) -> Any:
+        """The framework's own object for what a caller calls a device."""
+        raise NotImplementedError
+
+    def lacks(self, spec: Spec) -> str | None:
+        """Why it cannot hold such a tensor exactly, and the way out."""
+        raise NotImplementedError
+
+    def allocate(self, spec: Spec, device: Any) -> Any:
+        raise NotImplementedError
+
+    def memory(self, value: Any) -> Array | None:
+        """The tensor's bytes, if they are in main memory and in C order."""
+        return None
+
+    def staging(self, size: int, values: Sequence[Any]) -> Array:
+        """A buffer that is quick to copy to the devices of `values`."""
+        return np.empty(size, np.uint8)
+
+    def uploader(self, value: Any) -> Upload:
+        """Made in the calling thread, whose stream it keeps."""
+        raise NotImplementedError
+
+    def part(self, base: Any, offset: int, shape: Shape, strides: Shape) -> Any:
+        """A view of a C-order tensor, or None if the framework has no such view."""
+        return None
+
+    def view(self, tensor: Tensor) -> Any:
+        """A tensor in main memory, on the memory where `tensor` lies, or None."""
+        return None
+
+    def tensors(self, table: Table, device: Any) -> list[Any]:
+        """A tensor for each row."""
+        values = [self.allocate(spec, device) for spec in table.columns.specs]
+        self.fill(table, values)
+        return values
+
+    def check(self, table: Table) -> None:
+        names, specs = table.columns[:2]
+        for spec in set(specs):
+            if not spec.element.bits:
+                readable(table.tensor_at(specs.index(spec)))
+            if problem := self.lacks(spec):
+                raise UnsupportedError(
+                    f"Tensor {quoted(names[specs.index(spec)])} is {spec}, {problem}"
+                )
+
+    def load(self, table: Table, device: Any) -> dict[str, Any]:
+        self.check(table)
+        own = self.device(device)
+        return loading.load(table, lambda part: self.tensors(part, own), self.part)
+
+    def fill(self, table: Table, values: Sequence[Any]) -> None:
+        """Read each row into the tensor of the same spec, where that lies."""
+        memories: list[Any] = list(map(self.memory, values))
+        near = [row for row, memory in enumerate(memories) if memory is not None]
+        far = [row for row, memory in enumerate(memories) if memory is None]
+        if near:
+            arrays = loading.IntoArrays([memories[row] for row in near], packs=True)
+            transfer(table.take(near if far else None), arrays)
+        if far:
+            part = table.take(far)
+            transfer(part, _Staged(self, part.columns.specs, [values[row] for row in far]))
+
+
+class Upload:
+    """Copies bytes into one tensor, and has finished with them when it returns."""
+
+    bears_threads = True
+
+    def write(self, skip: int, data: Array) -> None:
+        raise NotImplementedError
+
+
+class _Staged(Target):
+    """Each thread reads into a buffer of its own, and copies from it to the device."""
+
+    borrows = False
+
+    def __init__(self, framework: Framework, specs: list[Spec], values: list[Any]) -> None:
+        self._framework = framework
+        self._specs = specs
+        self._values = values
+        self._uploads = list(map(framework.uploader, values))
+
+    def buffer(self, size: int) -> Array:
+        return self._framework.staging(size, self._values)
+
+    def is_ordered(self) -> bool:
+        return not all(upload.bears_threads for upload in self._uploads)
+
+    def put(self, job: Job, chunks: Sequence[Chunk]) -> None:
+        data: Any = chunks[0]
+        for piece in job.pieces:
+            for row in range(piece.row, piece.stop):
+                size = min(piece.size, self._specs[row].nbytes)
+                if size:
+                    self._uploads[row].write(piece.skip, data[:size])
+                data = data[size:]
+
+
+def named(name: str) -> Framework:
+    framework: Framework = importlib.import_module(f"{__name__}.{name}").FRAMEWORK
+    return framework
+
+
+def owner_of(value: Any) -> Framework | None:
+    """Nothing is imported to find out: a caller who has such a tensor has its package."""
+    for name, kind in _CLASSES.items():
+        if isinstance(value, getattr(sys.modules.get(name), kind, ())):
+            return named(name)
+    return None

@@ -1,0 +1,238 @@
+"""Tensors that a caller's code makes: `Lazy`, the results of `map`, and `__array__`."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tensorkeep import frameworks
+from tensorkeep.errors import quoted
+from tensorkeep.format import dtypes
+from tensorkeep.format.dtypes import Array, DTypeLike, Shape, Spec
+from tensorkeep.storage import threads
+from tensorkeep.tensor import loading
+from tensorkeep.tensor.base import Reindex, Tensor
+from tensorkeep.tensor.derived import FEW_NODES, Derived, Steps
+from tensorkeep.tensor.stored import InMemory
+from tensorkeep.tensor.user_code import Cursor, current_session
+
+
+class Lazy:
+    """A tensor that is made when it is saved.
+
+    `produce()` returns an array of this dtype and shape, or an iterable of blocks of its rows.
+    With `concurrent`, it takes no lock, and may run on any thread beside other functions.
+    """
+
+    def __init__(
+        self,
+        dtype: DTypeLike,
+        shape: Iterable[int] | int,
+        produce: Callable[[], Any],
+        *,
+        concurrent: bool = False,
+    ) -> None:
+        if not callable(produce):
+            raise TypeError(f"produce must be a function, not a {type(produce).__name__}.")
+        found = dtypes.resolve(dtype)
+        self.dtype = found.numpy
+        self.shape = checked_shape(shape, found)
+        self.produce = produce
+        self.concurrent = concurrent
+
+    def __repr__(self) -> str:
+        return f"Lazy({self.dtype.name}, {self.shape})"
+
+
+def checked_shape(shape: Any, dtype: dtypes.DType) -> Shape:
+    lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    problem = dtypes.shape_problem(lengths, dtype)
+    if problem:
+        raise ValueError(f"A tensor of shape {quoted(lengths)} {problem}.")
+    return lengths
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(type(value), "__array__")
+
+
+def as_item(value: Any, name: str, later: bool = True) -> Array | Tensor:
+    """A plain numpy array where `value` is one, else a tensor. `later` puts off its `__array__`."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, Lazy):
+        spec = Spec(dtypes.resolve(value.dtype), value.shape)
+        return Produced(_LazyRows(value, spec, name, value.concurrent))
+    if framework := frameworks.owner_of(value):
+        return framework.download(value, name)
+    if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise TypeError(
+            f"Tensor {quoted(name)} has a mask, which would be lost. Pass its filled()."
+        )
+    if not is_array(value):
+        raise TypeError(
+            f"The value at {quoted(name)} is a {type(value).__name__}, not an array. Convert it "
+            "with np.asarray, or use tk.save_tree for nested state and plain values."
+        )
+    if later and not hasattr(type(value), "__array_interface__"):
+        dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
+        element = dtypes.find(dtype) if isinstance(dtype, np.dtype) else None
+        if element and not dtypes.shape_problem(shape, element):
+            return Produced(_ArrayLike(value, Spec(element, tuple(shape or ())), name, False))
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"The value at {quoted(name)} gives no numpy array: {error}") from error
+
+
+def as_tensor(value: Any, name: str, later: bool = True) -> Tensor:
+    item = as_item(value, name, later)
+    return item if isinstance(item, Tensor) else InMemory(item, name)
+
+
+def as_items(names: list[Any], values: list[Any], convert: Callable[[Any, str], Any]) -> list[Any]:
+    """`convert` of each value, once for each object, so that a tie stays one."""
+    done: dict[int, Any] = {}
+    for name, value in zip(names, values, strict=True):
+        if not isinstance(name, str):
+            raise not_a_name(name)
+        if id(value) not in done:
+            done[id(value)] = convert(value, name)
+    return [done[id(value)] for value in values]
+
+
+def not_a_name(key: Any) -> TypeError:
+    return TypeError(f"The key {quoted(key)} is not a string. Use tk.save_tree for other keys.")
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """A caller's exception keeps its type, and gains a note that names the tensor."""
+    try:
+        yield
+    except Exception as error:
+        note = f"This was raised while tensor {quoted(name)} was being made."
+        error.__notes__ = [*getattr(error, "__notes__", []), note]  # add_note needs Python 3.11
+        raise
+
+
+class Producer:
+    """A caller's object, and how to get a tensor's rows from it."""
+
+    def __init__(self, maker: Any, spec: Spec, name: str, concurrent: bool) -> None:
+        self.maker = maker
+        self.spec = spec
+        self.name = name
+        self.concurrent = concurrent
+
+    def blocks(self, arrays: list[Array]) -> Iterator[Tensor]:
+        raise NotImplementedError
+
+
+class _LazyRows(Producer):
+    def _values(self) -> Iterator[Any]:
+        with naming(self.name):
+            result = self.maker.produce()
+            yield from [result] if is_array(result) or not isinstance(result, Iterable) else result
+
+    def blocks(self, arrays: list[Array]) -> Iterator[Tensor]:
+        spec = self.spec
+        rows, wanted = 0, spec.shape[0] if spec.shape else 1
+        for value in self._values():
+            part = as_tensor(value, self.name, later=False)
+            rows += part.shape[0] if part.shape else 1
+            alike = part.spec.element is spec.element and len(part.shape) == len(spec.shape)
+            if not alike or part.shape[1:] != spec.shape[1:] or rows > wanted:
+                raise self._mismatch(f"{part.spec}, which brings it to {rows:,} rows")
+            yield part
+            del part, value  # before the next one is made
+        if rows != wanted:
+            raise self._mismatch(f"only {rows:,} rows")
+
+    def _mismatch(self, got: str) -> ValueError:
+        return ValueError(
+            f"Lazy tensor {quoted(self.name)} is declared as {self.spec}, but produce() gave {got}."
+        )
+
+
+class _ArrayLike(Producer):
+    def blocks(self, arrays: list[Array]) -> Iterator[Tensor]:
+        with naming(self.name):
+            result = as_tensor(self.maker, self.name, later=False)
+        if str(result.spec) != str(self.spec):
+            raise ValueError(
+                f"The value at {quoted(self.name)} says that it is {self.spec}, and gave "
+                f"{result.spec}. Convert it with np.asarray first."
+            )
+        yield result
+
+
+class MapFunction(Producer):
+    def blocks(self, arrays: list[Array]) -> Iterator[Tensor]:
+        with naming(self.name):
+            value = self.maker(arrays.pop())
+        result = as_tensor(value, self.name, later=False)
+        if str(result.spec) != str(self.spec):
+            raise ValueError(
+                f"The function given to map returned {result.spec} for tensor {quoted(self.name)}, "
+                f"where {self.spec} was expected. Declare a change with dtype= and shape=."
+            )
+        yield result
+
+
+class Produced(Derived):
+    """A region of what a `Producer` makes from whole `inputs`. It is read within a session."""
+
+    takes_whole_inputs = True
+
+    def __init__(
+        self, producer: Producer, inputs: tuple[Tensor, ...] = (), region: Reindex | None = None
+    ) -> None:
+        self._region = region or Reindex.of(producer.spec.shape)
+        self._derive(Spec(producer.spec.element, self._region.shape), inputs)
+        self._producer = producer
+        self.inputs = inputs
+        self.concurrency |= threads.USER_CODE | (0 if producer.concurrent else threads.IN_ORDER)
+
+    def recipe(self) -> Any:
+        return id(self._producer.maker), str(self._producer.spec), self._region
+
+    def reindex(self, how: Reindex) -> Tensor:
+        return Produced(self._producer, self.inputs, self._region.then(how))
+
+    def steps(self, out: Array) -> Steps:
+        producer, region, session = self._producer, self._region, current_session()
+        rows = region.ranges[0] if region.ranges else range(1)
+        first = min(rows[0], rows[-1]) if rows else 0
+        cursors = session.cursors.setdefault(producer, [])
+        usable = [cursor for cursor in cursors if cursor.first_row <= first]
+        cursor = max(usable, key=lambda cursor: cursor.first_row, default=None)
+        if cursor is None:
+            arrays = []
+            for tensor in self.inputs:
+                if tensor.nodes <= FEW_NODES:
+                    arrays.append(loading.read(tensor))
+                else:
+                    arrays.append((yield tensor, np.empty(tensor.shape, tensor.dtype)))
+                if arrays[-1].flags.writeable and not arrays[-1].flags.owndata:
+                    # Or a function that works in place would change its own source.
+                    arrays[-1] = arrays[-1].copy()
+            if not producer.concurrent:
+                session.take_turn(producer.name)
+            cursor = Cursor(self._blocks(arrays))
+            cursors.append(cursor)
+        if out.size:
+            cursor.read_into(out, region)
+        if out.size == producer.spec.size:
+            cursors.remove(cursor)
+            cursor.finish()
+
+    def _blocks(self, arrays: list[Array]) -> Iterator[Tensor]:
+        yield from self._producer.blocks(arrays)
+        for tensor in self.inputs:
+            tensor.release()

@@ -1,0 +1,66 @@
+"""`root=`: one part of nested state as a checkpoint of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tensorkeep.errors import listed, quoted
+from tensorkeep.format import skeleton
+from tensorkeep.tensor.contents import Contents, Nesting, Origin
+
+
+class FlatSourceError(ValueError):
+    """`root` was given for a source that has no nesting to pick from."""
+
+
+def descend(
+    value: Any,
+    key: Any,
+    label: str,
+    children_of: Callable[[Any], Iterable[tuple[Any, Any]] | None] = skeleton.children,
+) -> Any:
+    children = dict(children_of(value) or ())
+    if key in children:
+        return children[key]
+    # As typed on a command line: an int as text, or a path with dots.
+    by_text = {str(own): child for own, child in children.items()}
+    if str(key) in by_text:
+        return by_text[str(key)]
+    head, dot, rest = str(key).partition(".")
+    if dot and head in by_text:
+        return descend(by_text[head], rest, label, children_of)
+    raise KeyError(
+        f"{label} has no key {quoted(key)} for root=. The keys there are: {listed(children, 50)}."
+    )
+
+
+def subtree(contents: Contents, root: tuple[Any, ...], label: str) -> Contents:
+    if contents.nesting is None:
+        raise FlatSourceError(
+            f"{label} has flat names, and root= is for nested state. Use select() instead."
+        )
+    node = contents.nesting.skeleton()
+    for key in root:
+        node = descend(node, key, label)
+    old_names: dict[str, str] = {}
+
+    def renamed(node: Any, path: str | None) -> Any:
+        if isinstance(node, skeleton.Slot):
+            old_names[skeleton.name_at(path)] = node.name
+            return skeleton.Slot(skeleton.name_at(path), node.scalar)
+        pairs = skeleton.children(node)
+        if pairs is None:
+            return node
+        return skeleton.rebuilt(node, [renamed(v, skeleton.join(path, k)) for k, v in pairs])
+
+    shape = renamed(node, None)
+    rows = contents.table.rows
+    for name in old_names.values():
+        if name not in rows:
+            raise skeleton.disagreement(f"names the tensor {quoted(name)}, which is not there")
+    names = sorted(old_names, key=lambda name: rows[old_names[name]])
+    table = contents.table.take([rows[old_names[name]] for name in names], names)
+    nesting = Nesting(lambda: shape, contents.nesting.record and skeleton.encode(shape))
+    origin = Origin(subtree, (root, label), [contents])
+    return Contents(table, contents.metadata, origin, nesting, contents.file)

@@ -1,0 +1,100 @@
+"""One writer at a time in a local folder. The system frees a killed writer's lock."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from tensorkeep.storage.atomic import LACKING
+
+NAME = ".tensorkeep-lock"
+
+# A record lock, unlike flock, reaches other NFS clients and is not passed to a forked child. But it
+# belongs to the whole process, so threads take turns here.
+_held: dict[tuple[int, int, int], threading.Event] = {}
+
+
+@contextmanager
+def locked(folder: str) -> Iterator[None]:
+    status = os.stat(folder)
+    key, free = (os.getpid(), status.st_dev, status.st_ino), threading.Event()
+    try:
+        while (holder := _held.setdefault(key, free)) is not free:
+            holder.wait()
+        with _between_processes(os.path.join(folder, NAME)):
+            yield
+    finally:
+        if _held.get(key) is free:
+            del _held[key]
+        free.set()
+
+
+if sys.platform == "win32":
+
+    @contextmanager
+    def _between_processes(path: str) -> Iterator[None]:
+        import msvcrt
+
+        # The last handle to close removes the file, even in a process that is killed.
+        for patience in range(200, -1, -1):
+            try:
+                fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TEMPORARY)
+                break
+            except PermissionError:  # also while that removal is under way
+                if not patience:
+                    raise
+                time.sleep(0.01)
+        try:
+            while True:
+                with suppress(PermissionError):
+                    msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
+                    break
+                time.sleep(0.01)
+            yield
+        finally:
+            os.close(fd)
+
+else:
+
+    @contextmanager
+    def _between_processes(path: str) -> Iterator[None]:
+        while True:
+            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            try:
+                # The last holder removes the file, so a lock counts only on the one that is there.
+                if _lock(fd) and not _is_at(fd, path):
+                    continue
+                try:
+                    yield
+                finally:
+                    with suppress(OSError):
+                        os.unlink(path)
+                return
+            finally:
+                os.close(fd)
+
+    def _lock(fd: int) -> bool:
+        import fcntl
+
+        while True:
+            try:
+                fcntl.lockf(fd, fcntl.LOCK_EX)
+            except OSError as error:
+                if error.errno == errno.EDEADLK:  # a false alarm: the kernel sees no threads
+                    time.sleep(0.01)
+                    continue
+                if error.errno in LACKING or error.errno in (errno.ENOLCK, errno.EINVAL):
+                    return False
+                raise
+            return True
+
+    def _is_at(fd: int, path: str) -> bool:
+        try:
+            return os.path.samestat(os.fstat(fd), os.stat(path))
+        except FileNotFoundError:
+            return False

@@ -1,0 +1,285 @@
+"""A URL as a `Location`, and its bytes as a `Source`."""
+
+from __future__ import annotations
+
+import errno
+import importlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import fsspec
+from fsspec.implementations.cached import CachingFileSystem
+
+from tensorkeep.errors import UnsupportedError, printable, redacted
+from tensorkeep.format.dtypes import Array
+from tensorkeep.storage import atomic, threads
+from tensorkeep.storage.local import LocalPath
+from tensorkeep.storage.location import Location, Support
+from tensorkeep.storage.remote.client import Cached, ChangedError, Client, Info
+from tensorkeep.storage.remote.failures import translating
+from tensorkeep.storage.sinks import Chunk, Sink
+from tensorkeep.storage.source import CHUNK_BYTES, Mode, Source, confirm_later
+
+# Protocol -> the module and class of its client. Every other store gets one request at a time.
+_CLIENTS = {
+    "memory": ("client", "Memory"),
+    "abfs": ("client", "ObjectStore"),
+    "gs": ("client", "Google"),
+    "http": ("http", "Http"),
+    "s3": ("s3", "S3"),
+    "hf": ("hub", "Hub"),
+}
+_HEAD_BYTES = 64 << 10  # holds most headers, and costs less than a second request
+_LEAST_SHARE = 512 << 10  # of one read, for a thread
+
+
+def _protocols(fs: Any) -> tuple[str, ...]:
+    return (fs.protocol,) if isinstance(fs.protocol, str) else tuple(fs.protocol)
+
+
+def _client_for(fs: Any) -> Client:
+    if isinstance(fs, CachingFileSystem):
+        return Cached(fs, _client_for(fs.fs))
+    for protocol in _protocols(fs):
+        if protocol in _CLIENTS:
+            module, name = _CLIENTS[protocol]
+            client: Client = getattr(importlib.import_module(f"{__package__}.{module}"), name)(fs)
+            return client
+    return Client(fs)
+
+
+def locate_url(url: str, options: dict[str, Any]) -> Location:
+    if url.startswith(("s3://", "s3a://")):
+        # botocore's own pool has 10 connections.
+        options["config_kwargs"] = {
+            "max_pool_connections": 64,
+            **(options.get("config_kwargs") or {}),
+        }
+    with translating(printable(redacted(url))):
+        fs, path = fsspec.core.url_to_fs(url, **options)
+    if "file" in _protocols(fs):
+        return LocalPath(path)
+    return RemotePath(url, options, path, url, {os.getpid(): _client_for(fs)})
+
+
+class RemotePath(Location):
+    def __init__(
+        self, url: str, options: dict[str, Any], path: str, shown: str, clients: dict[int, Client]
+    ) -> None:
+        self._url = url
+        self._options = options
+        self._shown = shown
+        self._clients = clients  # by process, since a file system does not survive a fork
+        self.path = path
+        self.concurrency = self.client.concurrency
+        self.publishes_whole = self.client.publishes_whole
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemotePath, (self._url, self._options, self.path, self._shown, {})
+
+    def __str__(self) -> str:
+        return self._shown
+
+    @property
+    def label(self) -> str:
+        return printable(redacted(self._shown))
+
+    @property
+    def client(self) -> Client:
+        if os.getpid() not in self._clients:
+            fs = fsspec.core.url_to_fs(self._url, **self._options)[0]
+            self._clients[os.getpid()] = _client_for(fs)
+        return self._clients[os.getpid()]
+
+    @contextmanager
+    def asking(self) -> Iterator[Client]:
+        with translating(self.label), self.client.turn():
+            yield self.client
+
+    def _at(self, path: str) -> RemotePath:
+        # The URL as the caller wrote it, with its chain and its host, where that can be done.
+        old = self.path.strip("/")
+        before, found, after = self._shown.rpartition(old) if old else ("", "", "")
+        if found:
+            shown = before + path.strip("/") + after.removeprefix("/")
+        else:
+            shown = self.client.fs.unstrip_protocol(path)
+        return RemotePath(self._url, self._options, path, shown, self._clients)
+
+    def child(self, name: str) -> Location:
+        return self._at(self.client.join(self.path, name))
+
+    def parent(self) -> Location:
+        return self._at(self.client.parent(self.path))
+
+    def info(self, again: bool = False) -> Info:
+        with self.asking() as client:
+            return client.info(self.path, again)
+
+    def open(self, mode: Mode, keep_open: bool = True) -> Source:
+        info = self.info()
+        if info.size is None:
+            raise IsADirectoryError(errno.EISDIR, "Is a folder", self.label)
+        if info.size < 0:
+            raise UnsupportedError(f"The server gives no size for {self.label}. Download it first.")
+        return RemoteFile(self, mode, info)
+
+    def names(self) -> list[str]:
+        try:
+            with self.asking() as client:
+                return client.names(self.path)
+        except FileNotFoundError:
+            return []  # an object store has no empty folders
+
+    def _is_folder(self) -> bool | None:
+        """None if nothing is there, or if the credentials may write and not look."""
+        try:
+            return self.info(again=True).size is None
+        except (FileNotFoundError, PermissionError):
+            return None
+
+    def make_folder(self) -> None:
+        # A store would hold both, and go on giving the file.
+        if self._is_folder() is False:
+            raise atomic.not_a_folder(self.label)
+        with self.asking() as client:
+            if client.has_folders:
+                client.fs.makedirs(self.path, exist_ok=True)
+
+    def check_is_no_folder(self) -> None:
+        if self._is_folder():
+            raise atomic.not_a_file(self.label)
+
+    @contextmanager
+    def replacing(self, durable: bool) -> Iterator[Sink]:
+        if self.publishes_whole:
+            with self.filling(durable) as sink:
+                yield sink
+            return
+        temporary = self.parent().child(atomic.temporary_name())
+        try:
+            with temporary.filling(durable) as sink:
+                yield sink
+            temporary.move(self, durable)
+        except BaseException:
+            with suppress(Exception):
+                temporary.remove()
+            raise
+
+    @contextmanager
+    def filling(self, durable: bool) -> Iterator[Sink]:
+        # Only the store's own calls are translated, and not what the block raises.
+        with ExitStack() as stack:
+            with self.asking() as client:
+                sink = stack.enter_context(client.writing(self.path))
+            yield _Asking(sink, self)
+            with self.asking():
+                stack.close()
+
+    def support(self) -> Support:
+        return self.client.support()
+
+    def link(self, to: Location) -> None:
+        with self.asking() as client:
+            client.copy(self.path, to.path)
+
+    def move(self, to: Location, durable: bool) -> None:
+        with self.asking() as client:
+            client.move(self.path, to.path)
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError), self.asking() as client:
+            client.remove(self.path)
+
+    def commits_at_once(self) -> bool:
+        with self.asking() as client:
+            return client.commits_at_once(self.path)
+
+    def commit(self, added: Mapping[str, str], removed: Sequence[str]) -> None:
+        with self.asking() as client:
+            client.commit(self.path, added, removed)
+
+
+class _Asking(Sink):
+    def __init__(self, sink: Sink, location: RemotePath) -> None:
+        self._sink = sink
+        self._location = location
+
+    def reserve(self, size: int) -> None:
+        self._sink.reserve(size)
+
+    def can_rewind(self) -> bool:
+        return self._sink.can_rewind()
+
+    def write(self, position: int, chunks: Sequence[Chunk]) -> None:
+        with self._location.asking():
+            self._sink.write(position, chunks)
+
+
+def _reopen(location: RemotePath, mode: Mode, info: Info) -> RemoteFile:
+    source = RemoteFile(location, mode, info)
+    if not source.is_current():
+        raise source.changed()
+    return source
+
+
+class RemoteFile(Source):
+    """Fetches the ranges asked for, and all from one version of the file."""
+
+    def __init__(self, location: RemotePath, mode: Mode, info: Info) -> None:
+        self._location = location
+        self._head = info.head
+        self._info = info._replace(head=b"")
+        self._kept: dict[int, dict[str, Any]] = {}  # by process
+        self.label = location.label
+        self.size = info.size or 0
+        self.mode = mode
+        self.concurrency = location.concurrency
+        self.gap = location.client.gap
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._location, self.mode, self._info)
+
+    def is_current(self) -> bool:
+        try:
+            return self._location.info(again=True)[:2] == self._info[:2]
+        except FileNotFoundError:
+            return False
+
+    def read(self, offset: int, size: int) -> bytes:
+        if not self._head and offset < _HEAD_BYTES and self.concurrency & threads.DISTANT:
+            self._head = super().read(0, min(self.size, _HEAD_BYTES))
+        if offset + size <= len(self._head):
+            return self._head[offset : offset + size]
+        return super().read(offset, size)
+
+    def _read(self, offset: int, out: Array) -> None:
+        count = threads.count(self.concurrency) if self.concurrency & threads.DISTANT else 1
+        step = min(CHUNK_BYTES, max(_LEAST_SHARE, -(-out.size // count)))
+        are_sure = threads.gather(
+            lambda done: self._request(offset + done, out[done : done + step]),
+            range(0, out.size, step),
+            count,
+        )
+        if not all(are_sure):
+            confirm_later(self)
+
+    def _request(self, offset: int, out: Array) -> bool:
+        kept = self._kept.setdefault(os.getpid(), {})
+        try:
+            with self._location.asking() as client:
+                try:
+                    count, is_sure = client.read(self._location.path, self._info, offset, out, kept)
+                except ChangedError:
+                    raise self.changed() from None
+            if count != out.size:
+                raise self.short_read(offset, out.size, count)
+        except (OSError, ValueError):
+            # Only a look-up that works, and says so, makes this a changed file.
+            with suppress(OSError):
+                if not self.is_current():
+                    raise self.changed() from None
+            raise
+        return is_sure

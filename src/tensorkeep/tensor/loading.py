@@ -1,0 +1,184 @@
+"""Tables and tensors as numpy arrays: views where there can be views, and else by `transfer`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from tensorkeep.format.dtypes import PACKED, U8, Array, Shape, Spec
+from tensorkeep.storage import threads
+from tensorkeep.storage.sinks import Chunk
+from tensorkeep.storage.source import CHUNK_BYTES, as_bytes
+from tensorkeep.tensor.base import Tensor, readable, strided
+from tensorkeep.tensor.checksum import Checksum
+from tensorkeep.tensor.derived import Guarded
+from tensorkeep.tensor.jobs import Job, Piece
+from tensorkeep.tensor.stored import Stored
+from tensorkeep.tensor.table import Store, Table
+from tensorkeep.tensor.transfer import Meter, Target, required_checksums, transfer
+
+_ELEMENT, _DTYPE, _SHAPE = attrgetter("element"), attrgetter("dtype"), attrgetter("shape")
+_ndarray: Any = np.ndarray
+
+
+class IntoArrays(Target):
+    """One C-order array for each row."""
+
+    def __init__(self, arrays: Sequence[Array], packs: bool = False) -> None:
+        self._arrays = arrays
+        self.packs = packs
+
+    def room(self, piece: Piece, position: int) -> Sequence[Array]:
+        arrays = self._arrays[piece.row : piece.stop]
+        if piece.size < arrays[0].nbytes:
+            return [as_bytes(arrays[0])[piece.skip : piece.skip + piece.size]]
+        return arrays
+
+
+class _Stream(Target):
+    packs = False
+
+    def __init__(self, take: Callable[[Array], object]) -> None:
+        self._take = take
+
+    def put(self, job: Job, chunks: Sequence[Chunk]) -> None:
+        for chunk in chunks:
+            self._take(np.frombuffer(chunk, np.uint8))  # type: ignore[arg-type]
+
+    def is_ordered(self) -> bool:
+        return True
+
+
+def stream(tensor: Tensor, take: Callable[[Array], object]) -> None:
+    """Give `take` the values in C order, as flat blocks that are valid until it returns."""
+    transfer(Table.of_tensors({"": tensor}), _Stream(lambda data: take(data.view(tensor.dtype))))
+
+
+def load(
+    table: Table,
+    tensors_of: Callable[[Table], list[Any]] | None = None,
+    part_of: Callable[[Any, int, Shape, Shape], Any] = strided,
+) -> dict[str, Any]:
+    """Every tensor's values, with each alias sharing its target's memory.
+
+    A framework passes its own `arrays_of`, and its own `strided`, which may give None.
+    """
+    tensors_of = tensors_of or arrays_of
+    aliases = table.aliases()
+    stored = table.without(aliases)
+    arrays = dict(zip(stored.columns.names, tensors_of(stored), strict=True))
+    if not aliases:
+        return arrays
+    for name, target in aliases.items():
+        tensor, array = table[name].tensor, arrays[target]
+        check(required_checksums(tensor))
+        view = tensor.view_of()
+        if view and view[0] == table[target].tensor.key():
+            array = part_of(array, *view[1])
+        arrays[name] = tensors_of(table.take([table.rows[name]]))[0] if array is None else array
+    return {name: arrays[name] for name in table}
+
+
+def arrays_of(table: Table) -> list[Array]:
+    arrays = views_of(table)
+    if arrays is None:
+        return copies_of(table)
+    rows = [row for row, array in enumerate(arrays) if array is None]
+    for row, array in zip(rows, copies_of(table.take(rows)) if rows else (), strict=True):
+        arrays[row] = array
+    return arrays
+
+
+def views_of(table: Table) -> list[Any] | None:
+    """Each row's view, or None where it has none. None for all, if no row could have one."""
+    _, specs, items, offsets, _ = table.columns
+    holders = set(items)
+    datas = {
+        store: data
+        for store in holders
+        if type(store) is Store and not store.copy
+        if (data := store.source.view(store.start, store.source.size - store.start)) is not None
+    }
+    if len(datas) == len(holders) and PACKED.isdisjoint(map(_ELEMENT, specs)):
+        # The fast path: arrays straight from the columns. Its plain twin is `Stored.view`.
+        buffers = repeat(datas[items[0]]) if len(datas) == 1 else map(datas.get, items)
+        views = list(map(_ndarray, map(_SHAPE, specs), map(_DTYPE, specs), buffers, offsets))
+    elif not datas and all(type(item) is Store for item in holders):
+        return None
+    else:
+        views = [
+            _ndarray(spec.shape, spec.dtype, datas[item], offset)
+            if item in datas and spec.element.bits >= 8
+            else (None if type(item) is Store else item.view())
+            for spec, item, offset in zip(specs, items, offsets, strict=True)
+        ]
+    if any(item.verify if type(item) is Store else item.verifies for item in holders):
+        lent = [table.tensor_at(row) for row, view in enumerate(views) if view is not None]
+        check([checksum for tensor in lent for checksum in required_checksums(tensor)])
+    return views
+
+
+def copies_of(table: Table) -> list[Array]:
+    _, specs, items, _, _ = table.columns
+    arrays: list[Array] = list(map(np.empty, map(_SHAPE, specs), map(_DTYPE, specs)))
+    transfer(table, IntoArrays(arrays))
+    # A copy that stands in for a read-only view is read-only too.
+    frozen = {
+        item
+        for item in set(items)
+        if (
+            item.source.mode == "view" and not item.copy
+            if type(item) is Store
+            else item.copies_are_read_only()
+        )
+    }
+    for array, item in zip(arrays, items, strict=True) if frozen else ():
+        if item in frozen:
+            array.setflags(write=False)
+    return arrays
+
+
+def read(tensor: Tensor) -> Array:
+    """One tensor's values: a view where there can be one."""
+    if not readable(tensor).verifies:
+        if (view := tensor.view()) is not None:
+            return view
+        plain = not tensor.concurrency & (threads.USER_CODE | threads.DISTANT | threads.IN_ORDER)
+        if plain and tensor.spec.size * tensor.width <= CHUNK_BYTES:  # it would be one piece
+            out = np.empty(tensor.shape, tensor.dtype)
+            tensor.read_into(out)
+            out.setflags(write=not tensor.copies_are_read_only())
+            return out
+    return arrays_of(Table.of_tensors({"": tensor}))[0]
+
+
+def read_bytes(tensor: Tensor) -> Array:
+    """The bytes that a file would store."""
+    if not tensor.spec.fills_bytes():
+        raise ValueError(f"A tensor of {tensor.spec} does not fill whole bytes. Pad or cast it.")
+    extent = tensor.extent()
+    if extent and not (isinstance(tensor, Guarded) and tensor.copy):
+        view = extent.source.view(extent.offset, extent.size)
+        if view is not None:
+            check(required_checksums(tensor))
+            return view
+    out = np.empty(tensor.spec.nbytes, np.uint8)
+    transfer(Table.of_tensors({"": tensor}), IntoArrays([out], packs=True))
+    return out
+
+
+def check(
+    checksums: Iterable[Checksum], target: Target | None = None, meter: Meter | None = None
+) -> None:
+    """Hash the ranges of those that have not passed yet, side by side."""
+    tensors: dict[str, Tensor] = {}
+    for own in checksums:
+        if not own.passed:
+            stored = Stored(own.source, own.offset, Spec(U8, (own.size,)), checksum=own)
+            tensors[str(id(own))] = Guarded(stored, False, True)
+    if tensors:
+        transfer(Table.of_tensors(tensors), target or Target(), meter)
