@@ -28,6 +28,10 @@ LIBRARIES = {
     "keras": "keras",
     "omegaconf": "omegaconf",
     "tqdm": "tqdm",
+    **{name: name for name in ("accelerate", "aiohttp", "dill", "gcsfs", "gguf", "h5py", "mypy")},
+    **{name: name for name in ("auto_round", "bitsandbytes", "compressed_tensors", "diffusers")},
+    **{name: name for name in ("peft",)},
+    "mlx": "mlx.core",
 }
 NEEDS = {"reference_torch": "torch", "framework": "tensorflow"}
 
@@ -55,7 +59,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
-    if SCOPE and report.skipped:
+    if SCOPE and report.skipped and "gpu" not in report.keywords:
         report.outcome = "failed"
     return report
 

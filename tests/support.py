@@ -31,6 +31,7 @@ PACKED = {"F4": 4, "F6_E3M2": 6, "F6_E2M3": 6}
 WHOLE_BYTE = [code for code in DTYPES if code not in PACKED]
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+gpu_only = pytest.mark.gpu
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
 
 

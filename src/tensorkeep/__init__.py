@@ -17,7 +17,9 @@ _LATER = {
     "tools.verify": ("Verification", "verify"),
     "tree.files": ("load_tree", "save_tree"),
     "tree.flat": ("flatten", "unflatten"),
-    "tree.restore": ("RestoreReport", "restore"),
+    "tree.background": ("BackgroundSaver",),
+    "tree.matching": ("RestoreReport",),
+    "tree.restore": ("load_into", "restore"),
     "write.save": ("SaveResult", "dumps", "save"),
     "write.writer": ("Writer",),
 }
@@ -28,9 +30,11 @@ if _typing.TYPE_CHECKING:
     from tensorkeep.tools.merge import merge
     from tensorkeep.tools.metadata import set_metadata
     from tensorkeep.tools.verify import Verification, verify
+    from tensorkeep.tree.background import BackgroundSaver
     from tensorkeep.tree.files import load_tree, save_tree
     from tensorkeep.tree.flat import flatten, unflatten
-    from tensorkeep.tree.restore import RestoreReport, restore
+    from tensorkeep.tree.matching import RestoreReport
+    from tensorkeep.tree.restore import load_into, restore
     from tensorkeep.write.save import SaveResult, dumps, save
     from tensorkeep.write.writer import Writer
 else:
@@ -51,6 +55,7 @@ else:
 __version__ = "0.1.0"
 
 __all__ = [
+    "BackgroundSaver",
     "Change",
     "Checkpoint",
     "ChecksumError",
@@ -71,6 +76,7 @@ __all__ = [
     "dumps",
     "flatten",
     "load",
+    "load_into",
     "load_tree",
     "loads",
     "merge",

@@ -68,10 +68,10 @@ def decode(data: bytes, file_size: int, label: str, strict: bool = True) -> Head
             raise FormatError(
                 f"{label} pads its header with NUL bytes instead of spaces. {_REPAIR}"
             )
-    return arrange(columns or parse_json(data, label), start, file_size, label, strict)
+    return arrange(columns or parse_json(data, label, strict), start, file_size, label, strict)
 
 
-def parse_json(data: bytes, label: str) -> Columns:
+def parse_json(data: bytes, label: str, strict: bool = True) -> Columns:
     """The plain parser. It judges every header that `parse_compact` passes over."""
     subject = f"The header of {label}"
     # A short header can afford the parse, and then gets an error that names the tensor.
@@ -87,10 +87,12 @@ def parse_json(data: bytes, label: str) -> Columns:
         raise FormatError(f"{subject} has metadata that is not a JSON object. {_BROKEN}")
     for key, value in (metadata or {}).items():
         if not isinstance(value, str):
-            raise FormatError(
-                f"{subject} gives the metadata key {quoted(key)} a value that is not a string. "
-                f"{_BROKEN}"
-            )
+            if strict:
+                raise FormatError(
+                    f"{subject} gives the metadata key {quoted(key)} a value that is not a string. "
+                    f"{_REPAIR}"
+                )
+            metadata[key] = jsontext.encode(value)
     columns = Columns(metadata, list(entries), [], [], [])
     for name, entry in entries.items():
         problem = _add_entry(columns, entry)

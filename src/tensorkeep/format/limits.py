@@ -21,10 +21,16 @@ DIMENSIONS = 32 if np.__version__.startswith("1.") else 64
 
 # The directory is parsed into an object per member, at about 70 bytes of it each.
 ZIP_DIRECTORY_BYTES = 16 << 20
-# Tensor data lies outside the pickle; only numpy arrays and plain values count.
+# What is read of a pickle. Tensor data lies outside it, or is passed over from protocol 3 on.
 PICKLE_BYTES = 256 << 20
 # The simplest opcodes are one step each, and a tensor takes about 65.
 PICKLE_STEPS = 4_000_000
+# The .metadata of a distributed checkpoint takes about 130 for each piece.
+LISTING_STEPS = 16_000_000
+# The check that pieces fit together doubles with each axis. A device mesh has two or three.
+CUT_AXES = 6
+# The code of a TorchScript archive, which is only searched.
+SCRIPT_BYTES = 64 << 20
 # Keys are hashed and compared on every use.
 KEY_LENGTH = 4096
 KEY_PARTS = 32

@@ -7,6 +7,7 @@ made this safe, even with `find_class` overridden.
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,16 @@ class Persistent:
         self.id = id
 
 
+class Span:
+    """Bytes that were passed over, and are still in the pickle's source."""
+
+    __slots__ = ("offset", "size")
+
+    def __init__(self, offset: int, size: int) -> None:
+        self.offset = offset
+        self.size = size
+
+
 class Call:
     """`function(*args)`, and what was then done to the result. Dicts and sets are calls too."""
 
@@ -51,6 +62,7 @@ class Call:
 
 
 DICT, SET = Global("builtins.dict"), Global("builtins.set")
+_BOOLS = {"00": False, "01": True}
 _NAME_BYTES = 1024
 _WINDOW = 1 << 16
 
@@ -58,12 +70,19 @@ _WINDOW = 1 << 16
 class Unpickler:
     """Reads pickles one after another, through `read(offset, size)`. The limits span them all."""
 
-    def __init__(self, read: Callable[[int, int], bytes], size: int, label: str) -> None:
+    def __init__(
+        self,
+        read: Callable[[int, int], bytes],
+        size: int,
+        label: str,
+        steps: int = limits.PICKLE_STEPS,
+    ) -> None:
         self.persistents: list[Persistent] = []
         self._read = read
         self._size = size
         self._label = label
-        self._steps = limits.PICKLE_STEPS
+        self._limit = self.steps = steps  # `steps` is what is left
+        self._passed_over = 0
         self._data = b""  # a window on the bytes, which begins at `_base`
         self._base = self._at = 0
         self._stack: list[Any] = []
@@ -81,7 +100,7 @@ class Unpickler:
         except (LookupError, ValueError, struct.error) as error:
             problem = error if type(error) is ValueError else "it is cut short or inconsistent"
             raise FormatError(
-                f"{self._label} is a damaged PyTorch file: its pickle stops making sense near byte "
+                f"{self._label} is damaged: its pickle stops making sense near byte "
                 f"{self.position:,} ({problem}). Download or save it again."
             ) from None
 
@@ -89,12 +108,12 @@ class Unpickler:
         """The commonest opcodes are inline, since a call costs more than they do."""
         self._stack, self._marks = [], []
         memo: dict[int, Any] = {}
-        steps, stack, data, at, table = self._steps, self._stack, self._data, self._at, _OPCODES
+        steps, stack, data, at, table = self.steps, self._stack, self._data, self._at, _OPCODES
         safe = len(data) - 9
         # Python 3.11 optimises a running function only at an unconditional jump back.
         while True:
             if steps < 0:
-                raise self._past(f"{limits.PICKLE_STEPS:,} steps")
+                raise self._past(f"{self._limit:,} steps")
             if at > safe:
                 self._at = at
                 self._look_ahead(9)
@@ -120,10 +139,14 @@ class Unpickler:
                     stack = self._stack
                     continue
                 if kind == _STOP:
-                    self._steps = steps
+                    self.steps = steps
                     return stack.pop()
-                if kind == _COUNTED:
+                if kind == _COUNTED and action is bytes and operand >= _WINDOW:
+                    stack.append(self._pass_over(operand))
+                elif kind == _COUNTED:
                     stack.append(action(self._bytes(operand)))
+                elif kind == _TEXT_MEMO:
+                    action(self, memo)
                 else:
                     action(self, operand if width else data[at - 1])
                 stack, data, at, safe = self._stack, self._data, self._at, len(self._data) - 9
@@ -138,7 +161,7 @@ class Unpickler:
         """Have the next `count` bytes in the window, or as many as there are."""
         end = self._base + len(self._data)
         if self._at + count > len(self._data) and end < self._size:
-            if self.position + count > limits.PICKLE_BYTES:
+            if self.position - self._passed_over + count > limits.PICKLE_BYTES:
                 raise self._past(f"{limits.PICKLE_BYTES:,} bytes")
             more = self._read(end, min(self._size - end, count + _WINDOW))
             self._data, self._base, self._at = self._data[self._at :] + more, self.position, 0
@@ -149,6 +172,23 @@ class Unpickler:
         self._look_ahead(count)
         self._at += count
         return self._data[self._at - count : self._at]
+
+    def _pass_over(self, count: int) -> Span:
+        span = Span(self.position, count)
+        if span.offset + count > self._size:
+            raise ValueError("it is cut short")
+        self._data, self._base, self._at = b"", span.offset + count, 0
+        self._passed_over += count
+        return span
+
+    def _long_line(self) -> bytes:
+        searched = 0
+        while (end := self._data.find(b"\n", self._at + searched)) < 0:
+            searched = len(self._data) - self._at
+            if self.position + searched >= self._size:
+                raise ValueError("it is cut short")
+            self._look_ahead(2 * searched + 1)
+        return self._bytes(end + 1 - self._at)[:-1]
 
     def _line(self) -> str:
         self._look_ahead(_NAME_BYTES)
@@ -185,7 +225,9 @@ class Unpickler:
     def _reduce(self) -> None:
         stack = self._stack
         args = stack.pop()
-        stack[-1] = Call(stack[-1], args)
+        function = stack[-1]
+        plain = _PLAINLY.get(function.name) if type(function) is Global else None
+        stack[-1] = (plain and plain(args)) or Call(function, args)
 
     def _global(self, module: Any, name: Any) -> None:
         if type(module) is not str or type(name) is not str or len(module) + len(name) > 256:
@@ -227,7 +269,55 @@ class Unpickler:
         fill(values)
 
     def _unknown(self, opcode: int) -> None:
-        raise ValueError(f"{bytes([opcode])!r} is no opcode of protocols 2 to 5")
+        raise ValueError(f"{bytes([opcode])!r} is not an opcode that a checkpoint uses")
+
+
+def _reconstructed(args: Any) -> Call | None:
+    """How protocols 0 and 1 make an instance."""
+    match args:
+        case (cls, Global(), value):
+            instance = Call(cls)
+            instance.items = value.items if type(value) is Call else ()
+            instance.elements = value if type(value) is list else ()
+            return instance
+    return None
+
+
+def _dill_array(args: Any) -> Call | None:
+    match args:
+        case (Global() as function, tuple(arguments), state, *_):
+            array = Call(function, arguments)
+            array.state = state
+            return array
+    return None
+
+
+def _dill_name(args: Any) -> Global | None:
+    match args:
+        case (str(name),) if len(name) < 256:
+            return Global(f"builtins.{name}")
+        case (Call(name="dill._dill._import_module", args=(str(module), *_)), str(name)):
+            return Global(f"{module[:128]}.{name[:128]}")
+    return None
+
+
+# Roundabout ways to say what a pickle can say plainly.
+_PLAINLY: dict[str, Callable[[Any], Any]] = {
+    "copy_reg._reconstructor": _reconstructed,
+    "copyreg._reconstructor": _reconstructed,
+    "dill._dill._create_array": _dill_array,
+    "dill._dill._load_type": _dill_name,
+    "dill._dill._get_attr": _dill_name,
+}
+
+
+def _escaped(line: bytes) -> str:
+    """A quoted string of Python 2. Any escape that it did not write is refused."""
+    if not re.fullmatch(
+        rb"(?:x[0-9a-f]{2}|[\\'\"nrt])*", b"".join(set(re.findall(rb"\\(x..|.|$)", line[1:-1])))
+    ):
+        raise ValueError("a string has an unknown escape")
+    return _old_text(line[1:-1].decode("unicode_escape").encode("latin1"))
 
 
 def _text(data: bytes) -> str:
@@ -244,7 +334,7 @@ def _integer(data: bytes) -> int:
 
 
 # _ACTION works on the stack alone. _READING also takes its operand, and may read further.
-_PUT, _GET, _VALUE, _COUNTED, _ACTION, _READING, _STOP = range(7)
+_PUT, _GET, _VALUE, _COUNTED, _ACTION, _READING, _TEXT_MEMO, _STOP = range(8)
 
 # Opcode, kind, the struct code of its operand, what to do, and its cost in steps.
 _ROWS: list[tuple[bytes, int, str, Any, int]] = [
@@ -282,7 +372,20 @@ _ROWS: list[tuple[bytes, int, str, Any, int]] = [
     (b"T", _COUNTED, "<I", _old_text, 3),
     (b"\x8a", _COUNTED, "B", _integer, 3),
     (b"\x8b", _COUNTED, "<I", _integer, 3),
-    (b"I", _READING, "", lambda u, _: u._push(int(u._line())), 16),  # Python 2's 64-bit ints
+    # As text, before protocol 2.
+    (
+        b"I",
+        _READING,
+        "",
+        lambda u, _: u._push(_BOOLS[t] if (t := u._line()) in _BOOLS else int(t)),
+        16,
+    ),
+    (b"L", _READING, "", lambda u, _: u._push(int(u._line().removesuffix("L"))), 16),
+    (b"F", _READING, "", lambda u, _: u._push(float(u._line())), 16),
+    (b"S", _READING, "", lambda u, _: u._push(_escaped(u._long_line())), 32),
+    (b"V", _READING, "", lambda u, _: u._push(u._long_line().decode("raw_unicode_escape")), 16),
+    (b"p", _TEXT_MEMO, "", lambda u, memo: memo.update({int(u._line()[:9]): u._stack[-1]}), 16),
+    (b"g", _TEXT_MEMO, "", lambda u, memo: u._push(memo[int(u._line()[:9])]), 16),
     # Containers.
     (b"\x85", _ACTION, "", lambda u: u._stack.append((u._stack.pop(),)), 2),
     (b"\x86", _ACTION, "", lambda u: u._push(tuple(u._take(2))), 3),

@@ -15,7 +15,7 @@ PREFIX = "tensorkeep."
 ALIASES = PREFIX + "aliases"
 CHECKSUMS = PREFIX + "checksums"
 TREE = PREFIX + "tree"
-VERSION = 1
+_LATEST = {ALIASES: 1, CHECKSUMS: 1, TREE: 2}
 TREE_BOUNDS = limits.TREE_RECORD_DEPTH, limits.TREE_RECORD_VALUES
 _FIELDS = {ALIASES: "aliases", CHECKSUMS: "sha256", TREE: "root"}
 
@@ -33,8 +33,8 @@ class Alias(NamedTuple):
     view: View | None = None  # None for a tie
 
 
-def encode(key: str, body: Any) -> str:
-    return jsontext.encode({"version": VERSION, _FIELDS[key]: body})
+def encode(key: str, body: Any, version: int = 1) -> str:
+    return jsontext.encode({"version": version, _FIELDS[key]: body})
 
 
 def decode(key: str, text: str, label: str) -> Any:
@@ -46,10 +46,10 @@ def decode(key: str, text: str, label: str) -> Any:
     record = jsontext.decode(text.encode(), f"The record {key} of {label}", *bounds)
     if not isinstance(record, dict) or type(record.get("version")) is not int:
         raise damaged(key, label, "has no version")
-    if record["version"] != VERSION:
+    if not 1 <= record["version"] <= _LATEST[key]:
         raise UnsupportedError(
             f"{label} holds version {record['version']} of the record {key}, and this release "
-            f"reads version {VERSION}. {upgrade}"
+            f"reads up to version {_LATEST[key]}. {upgrade}"
         )
     if _FIELDS[key] not in record:
         raise damaged(key, label, f"lacks the field {_FIELDS[key]!r}")

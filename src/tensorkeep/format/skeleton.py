@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
+import base64
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path, PurePath
 from typing import Any
+
+import numpy as np
 
 from tensorkeep.errors import FormatError, quoted
 from tensorkeep.format import jsontext, limits, records
 
 
 class Slot:
-    """The place of the tensor `name`. With `scalar`, it was a numpy scalar, not an array."""
+    """The place of the tensor `name`.
 
-    __slots__ = ("name", "scalar")
+    Its `kind` is "tensor", "scalar" for a numpy scalar, or "key:" and a jax generator's name.
+    """
 
-    def __init__(self, name: str, scalar: bool = False) -> None:
+    __slots__ = ("kind", "name")
+
+    def __init__(self, name: str, kind: str = "tensor") -> None:
         self.name = name
-        self.scalar = scalar
+        self.kind = kind
+
+
+class DTypeName(str):
+    """A dtype that numpy does not have, such as "torch.bfloat16"."""
+
+    __slots__ = ()
 
 
 def join(path: str | None, key: object) -> str:
@@ -47,6 +62,23 @@ def walk(node: Any, path: str | None = None) -> Iterator[tuple[str | None, Any]]
         yield from walk(child, join(path, key))
 
 
+def renamed(root: Any, path: str | None) -> tuple[Any, dict[str, str]]:
+    """The skeleton with its tensors named as if it lay at `path`, and new name -> old name."""
+    old_names: dict[str, str] = {}
+
+    def visit(node: Any, path: str | None) -> Any:
+        if isinstance(node, Slot):
+            if old_names.setdefault(name_at(path), node.name) != node.name:
+                raise disagreement(f"has two paths that join to the name {quoted(name_at(path))}")
+            return Slot(name_at(path), node.kind)
+        pairs = children(node)
+        if pairs is None:
+            return node
+        return rebuilt(node, [visit(child, join(path, key)) for key, child in pairs])
+
+    return visit(root, path), old_names
+
+
 def disagreement(problem: str) -> FormatError:
     return FormatError(
         f"The checkpoint's tree record {problem}. If this is one shard, open its folder; if another "
@@ -55,7 +87,13 @@ def disagreement(problem: str) -> FormatError:
 
 
 def encode(skeleton: Any) -> str:
-    text = records.encode(records.TREE, _to_json(skeleton))
+    # Version 1 wherever that can say it all, so that earlier releases read it too.
+    is_later = any(
+        isinstance(node, (bytes, PurePath, DTypeName, np.dtype))
+        or (isinstance(node, Slot) and node.kind.startswith("key:"))
+        for _, node in walk(skeleton)
+    )
+    text = records.encode(records.TREE, _to_json(skeleton), 2 if is_later else 1)
     records.check_text(text, "The tree")
     jsontext.check_size(text.encode(), "The tree", *records.TREE_BOUNDS)
     return text
@@ -63,7 +101,16 @@ def encode(skeleton: Any) -> str:
 
 def _to_json(node: Any) -> Any:
     if isinstance(node, Slot):
-        return {"scalar" if node.scalar else "tensor": node.name}
+        kind, _, generator = node.kind.partition(":")
+        return {kind: node.name, "impl": generator} if generator else {kind: node.name}
+    if type(node) is bytes:
+        return {"bytes": base64.b64encode(node).decode()}
+    if isinstance(node, PurePath):
+        return {"path": node.as_posix()}
+    if isinstance(node, DTypeName):
+        return {"dtype": str(node)}
+    if isinstance(node, np.dtype):
+        return {"dtype": node.name}
     if type(node) is dict:
         # As pairs, since a JSON object would turn int keys into strings.
         return {"dict": [[_to_json(key), _to_json(value)] for key, value in node.items()]}
@@ -95,7 +142,9 @@ def decode(body: Any, label: str) -> Any:
                 if len(result) == len(pairs):
                     return result
             case {"tensor": str(name)} | {"scalar": str(name)}:
-                return Slot(name, "scalar" in node)
+                return Slot(name, "scalar" if "scalar" in node else "tensor")
+            case {"key": str(name), "impl": str(generator)}:
+                return Slot(name, f"key:{generator}")
         return _value(node, label)
 
     return build(body, 0)
@@ -121,11 +170,16 @@ def _value(node: Any, label: str) -> Any:
             return node
         case {"float": "nan" | "inf" | "-inf" as text}:
             return float(text)
+        case {"path": str(text)}:
+            return Path(text)
+        case {"dtype": str(text)} if re.fullmatch(r"(torch\.)?\w{1,32}", text):
+            return np.dtype(np.sctypeDict[text]) if text in np.sctypeDict else DTypeName(text)
+        case {"bytes": str(text)}:
+            with suppress(ValueError):
+                return base64.b64decode(text, validate=True)
         case {"int": str(text)}:
-            try:
+            with suppress(ValueError):
                 return int(text, 16)
-            except ValueError:
-                pass
     raise records.damaged(
         records.TREE, label, f"holds {quoted(node, 80)}, which is not a valid node"
     )

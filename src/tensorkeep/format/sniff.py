@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from tensorkeep.errors import quoted
 from tensorkeep.format import limits
 
@@ -13,10 +15,32 @@ UNPACKED = (
     "the original file, or zip the folder that holds data.pkl again, with the folder itself inside."
 )
 
+# Its protocol, or how protocols 0 and 1 begin a dict, a list or an object.
+_PICKLE = re.compile(
+    rb"\x80[\2-\5].|\([dl]p\d|[}\]]q[\0\1]|c(collections|copy_reg|numpy|torch)[\w.]*\n", re.DOTALL
+)
+_FROM_THERE = "and save the arrays from there."
+# Formats with no magic number, by how their writers begin them.
+_PATTERNS = (
+    (
+        re.compile(rb"\x08[\1-\x1f][\x12\x1a\x22\x28\x32\x3a]"),
+        f"is an ONNX model. Read its initializers with the `onnx` package, {_FROM_THERE}",
+    ),
+    (
+        re.compile(rb"([\x81-\x8f]|\xde..)([\xa1-\xbf]|\xd9.)[\w/.-]", re.DOTALL),
+        "is msgpack, as flax writes it. Read it with flax.serialization.msgpack_restore, and save "
+        "the result with tensorkeep.save_tree.",
+    ),
+    (re.compile(rb"....TFL3", re.DOTALL), f"is a TFLite model. Read it with LiteRT, {_FROM_THERE}"),
+)
+
 # What people download or name by mistake, and the way out.
 _MISTAKES = (
     (b"version https://git-lfs", "is a Git LFS pointer, not the weights. Run `git lfs pull`."),
-    (b"GGUF", "is a GGUF file. Read it with the `gguf` package, or get the safetensors release."),
+    (
+        b"GGUF",
+        "is a GGUF file. Get the safetensors release, or read it with the `gguf` package, as the guide shows.",
+    ),
     (
         b"\x89HDF\r\n",
         "is an HDF5 file. Read it with h5py or keras, and save the arrays from there.",
@@ -27,7 +51,7 @@ _MISTAKES = (
 
 
 def container(prefix: bytes) -> str | None:
-    """One of "safetensors", "zip", "legacy", "npy" and "index", or None."""
+    """One of "safetensors", "zip", "legacy", "pickle", "npy" and "index", or None."""
     has_length = len(prefix) >= 8 and int.from_bytes(prefix[:8], "little") <= limits.HEADER_BYTES
     # First, because a header of 640 bytes makes a file begin like a pickle.
     if has_length and prefix[8:9] in b"{ \t\r\n":
@@ -36,6 +60,11 @@ def container(prefix: bytes) -> str | None:
         return "zip"
     if prefix.startswith(b"\x80") and LEGACY_MAGIC.to_bytes(10, "little") in prefix[:24]:
         return "legacy"
+    if prefix.startswith(b"L%d" % LEGACY_MAGIC):  # before protocol 2
+        return "legacy"
+    # A frame of protocol 4 looks like a length, and any other start with one is safetensors.
+    if _PICKLE.match(prefix) and (not has_length or prefix[2] == 0x95):
+        return "pickle"
     if prefix.startswith(b"\x93NUMPY"):
         return "npy"
     if not has_length and _text(prefix).startswith(b"{"):
@@ -57,27 +86,20 @@ def mistake(prefix: bytes) -> str | None:
         )
     if not prefix.strip(b"\0") and len(prefix) >= 8:
         return "begins with zeros, like a download that never filled it in. Download it again."
-    if (
-        b"\0" in prefix[4:8]
-        and not prefix[4:8].strip(b"\0")
-        and not prefix.startswith(b"\x80\x04\x95")
-    ):
+    if len(prefix) > 4 and not prefix[4:8].strip(b"\0"):
         return None  # a plausible length, whatever its low bytes spell
     if _text(prefix).startswith(b"<"):
         return (
             "is an HTML page, not the weights: the server sent a login or error page. "
             "Download it again from the file's direct link, signed in if the model is gated."
         )
-    if prefix[:1] == b"\x80" and prefix[1:2] in (b"\2", b"\3", b"\4", b"\5"):
-        return (
-            "is a plain pickle, not a file that PyTorch's torch.save wrote. If you trust it, "
-            "load it with the library that made it, and save the arrays from there."
-        )
+    for pattern, message in _PATTERNS:
+        if pattern.match(prefix):
+            return message
     if prefix.isascii() and b"".join(prefix.split()).decode().isprintable():
         return (
-            f"is text that begins {quoted(prefix.decode(), 60)}, not a safetensors file. If "
-            "it is a "
-            "server's error message, download it again. A shard index must be plain JSON from "
+            f"is text that begins {quoted(prefix.decode(), 60)}, not a safetensors file. If it is "
+            "a server's error message, download it again. A shard index must be plain JSON from "
             "its first character."
         )
     return None
@@ -89,14 +111,13 @@ def resemblance(data: bytes) -> str:
         "zip": "another zip archive",
         "legacy": "another PyTorch file",
         "npy": "a numpy array",
+        "pickle": "a pickle",
         "safetensors": "a safetensors file",
     }
     if not data.strip(b"\0"):
         return "padding of zeros"
     if kind := kinds.get(str(container(data)) if len(data) > 8 else ""):
         return kind
-    if data[:1] == b"\x80" and data[1:2] in (b"\2", b"\3", b"\4", b"\5"):
-        return "a pickle"
     return f"{'text' if data.isascii() else 'other data'} ({quoted(data[:24])})"
 
 

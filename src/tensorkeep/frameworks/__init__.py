@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -21,7 +21,7 @@ from tensorkeep.errors import UnsupportedError, quoted
 from tensorkeep.format.dtypes import Array, Shape, Spec
 from tensorkeep.storage.sinks import Chunk
 from tensorkeep.tensor import loading
-from tensorkeep.tensor.base import Tensor, readable
+from tensorkeep.tensor.base import Reindex, Tensor, readable
 from tensorkeep.tensor.jobs import Job
 from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import Target, transfer
@@ -65,6 +65,18 @@ class Framework:
     def part(self, base: Any, offset: int, shape: Shape, strides: Shape) -> Any:
         """A view of a C-order tensor, or None if the framework has no such view."""
         return None
+
+    def identity(self, value: Any) -> Hashable:
+        """Equal for two of a caller's tensors if they are tied, whether or not they have values."""
+        return id(value)
+
+    def blank(self, old: Any, spec: Spec, device: Any) -> Any:
+        """A new tensor for the place of `old`. `device` is for one that is on none."""
+        return self.allocate(spec, old.device)
+
+    def local(self, value: Any, name: str) -> tuple[Any, Reindex | None]:
+        """The part of a tensor that this process holds, and which part that is, if not all."""
+        return value, None
 
     def view(self, tensor: Tensor) -> Any:
         """A tensor in main memory, on the memory where `tensor` lies, or None."""

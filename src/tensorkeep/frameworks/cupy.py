@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import cupy
@@ -108,6 +108,9 @@ class Cupy(Framework):
     def allocate(self, spec: Spec, device: Any) -> Any:
         with device:
             return cupy.empty(spec.shape, spec.dtype)
+
+    def identity(self, value: Any) -> Hashable:
+        return value.device.id, value.data.ptr, value.shape, value.strides, value.dtype
 
     def staging(self, size: int, values: Sequence[Any]) -> Array:
         return _pinned(size)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -39,6 +39,10 @@ _CPU = torch.device("cpu")
 
 def is_on_host(value: Any) -> bool:
     return bool(value.is_cpu)
+
+
+def is_distributed(value: Any) -> bool:
+    return hasattr(value, "device_mesh") and hasattr(value, "_local_tensor")
 
 
 def _is_plain(value: Any) -> bool:
@@ -214,7 +218,7 @@ class Torch(Framework):
         if hasattr(value, "__tensor_flatten__"):
             way_out = (
                 "Pass group= on every rank, or convert it with full_tensor()."
-                if hasattr(value, "device_mesh")
+                if is_distributed(value)
                 else "Convert it to a plain one first, such as with dequantize()."
             )
             raise TypeError(
@@ -281,6 +285,80 @@ class Torch(Framework):
         for row, value in zip(rows, copies, strict=True):
             values[row] = value
         return values
+
+    def identity(self, value: Any) -> Hashable:
+        own = value._local_tensor if is_distributed(value) else value
+        if own.layout != torch.strided or own.is_nested or hasattr(own, "__tensor_flatten__"):
+            return id(value)
+        # The storage itself and not its address, which an empty or a meta tensor lacks.
+        place = own.untyped_storage()._cdata, own.storage_offset(), own.stride()
+        return *place, value.shape, value.dtype, own.is_conj(), own.is_neg()
+
+    def blank(self, old: Any, spec: Spec, device: Any) -> Any:
+        if is_distributed(old):
+            mesh = old.device_mesh
+            where = (device or mesh.device_type) if old.is_meta else old.device
+            piece = self.allocate(Spec(spec.element, tuple(old._local_tensor.shape)), where)
+            return type(old.detach()).from_local(
+                piece, mesh, old.placements, run_check=False, shape=old.shape, stride=old.stride()
+            )
+        return self.allocate(spec, self.device(device) if old.is_meta else old.device)
+
+    def dressed(self, new: Any, old: Any) -> Any:
+        """`new` as a parameter if `old` is one, and wanting a gradient if that does."""
+        if isinstance(old, torch.nn.Parameter):
+            return torch.nn.Parameter(new, requires_grad=old.requires_grad)
+        return new.requires_grad_(old.requires_grad)
+
+    def become(self, old: Any, new: Any) -> None:
+        """Give a meta tensor values. It stays the same object, so its ties and optimizers hold."""
+        new = self.dressed(new, old)
+        new.__class__ = old.__class__
+        vars(new).update(vars(old))
+        torch.utils.swap_tensors(old, new)
+
+    def local(self, value: Any, name: str) -> tuple[Any, Reindex | None]:
+        if not is_distributed(value):
+            self.check_plain(value, name)
+            return value, None
+        piece, mesh = value._local_tensor, value.device_mesh
+        self.check_plain(piece, name)
+        coordinate = mesh.get_coordinate()
+        if coordinate is None:  # this rank is not in the mesh
+            return piece, Reindex.box([range(0)] * value.dim())
+        # Cut each axis's indices as torch cuts the tensor, and see which come here.
+        indices: dict[int, Any] = {}
+        for size, place, placement in zip(mesh.shape, coordinate, value.placements, strict=True):
+            if not placement.is_replicate():
+                axis = getattr(placement, "dim", None)
+                if axis is None:
+                    raise TypeError(
+                        f"Tensor {quoted(name)} has the placement {placement}, so no rank has its "
+                        "values. Redistribute it to Shard or Replicate first."
+                    )
+                shape = [n if i == axis else 1 for i, n in enumerate(value.shape)]
+                own = indices.get(axis, torch.arange(shape[axis], device=_CPU).view(shape))
+                indices[axis] = placement._split_tensor(own, size, with_padding=False)[0][place]
+        box = list(map(range, value.shape))
+        is_box = self.describe(value, name).element is not F4
+        for axis, own in indices.items():
+            first = int(own.min()) if own.numel() else 0
+            box[axis] = range(first, first + own.numel())
+            is_box = is_box and torch.equal(
+                own.flatten(), torch.arange(first, box[axis].stop, device=_CPU)
+            )
+        if not is_box or tuple(map(len, box)) != tuple(piece.shape):
+            raise TypeError(
+                f"This rank's piece of tensor {quoted(name)} is not the one box of it that "
+                f"{value.placements} stand for. Redistribute it to plain Shard placements first."
+            )
+        return piece, Reindex.box(box)
+
+    def fill(self, table: Table, values: Sequence[Any]) -> None:
+        super().fill(table, values)
+        for value in values:
+            if not value.is_inference():  # so that autograd knows that its values have changed
+                torch.autograd.graph.increment_version(value)
 
     def view(self, tensor: Tensor) -> Any:
         return self._over(tensor.view(), tensor.spec) if tensor.spec.element in _DTYPES else None

@@ -13,7 +13,7 @@ from tensorkeep.read.formats import FORMATS, Options, Probe
 from tensorkeep.read.shards import weight_map
 from tensorkeep.storage.location import Location
 
-DISTRIBUTED_METADATA = ".metadata"
+METADATA_FILE = re.compile(r"(__\d+)?\.metadata")
 RANK_FILE = re.compile(r"shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors")
 
 # What transformers' Trainer and accelerate write beside the weights.
@@ -47,14 +47,19 @@ def is_index(name: str) -> bool:
     return _INDEX.fullmatch(name) is not None
 
 
-def pick(folder: Location, everything: list[str], options: Options) -> str:
-    """The name of a checkpoint file or index among `everything`, the folder's sorted names."""
-    files = [_parsed(name) for name in everything if not name.startswith(".")]
+def pick(folder: Location, everything: list[str], options: Options) -> str | None:
+    """The checkpoint's file or index among the folder's sorted names. None if it is distributed."""
+    files = [
+        _parsed(name) for name in everything if name[0] != "." and not RANK_FILE.fullmatch(name)
+    ]
     if options.stem is None:
         files = [file for file in files if not _SIDE_FILE.fullmatch(file.name)]
     known = [e for f in FORMATS if options.format in (None, f.name) for e in f.extensions]
     every = [file for file in files if file.extension in known]
-    found = _asked_for(every, options) or _by_content(folder, _asked_for(files, options), options)
+    found = _asked_for(every, options)
+    if not found and _is_distributed(everything, options):
+        return None
+    found = found or _by_content(folder, _asked_for(files, options), options)
     if not found:
         raise _nothing(folder, everything, [file.name for file in every], options)
     usual = index.Naming("model", options.variant)
@@ -83,6 +88,13 @@ def pick(folder: Location, everything: list[str], options: Options) -> str:
             "Open one by name, or pass stem= or variant=."
         )
     return found[0].name
+
+
+def _is_distributed(names: list[str], options: Options) -> bool:
+    kinds = {"safetensors": RANK_FILE, "pytorch": METADATA_FILE}
+    patterns = [pattern for name, pattern in kinds.items() if options.format in (None, name)]
+    found = any(pattern.fullmatch(name) for pattern in patterns for name in names)
+    return found and options.stem is None and options.variant is None
 
 
 def _asked_for(files: list[_File], options: Options) -> list[_File]:

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import ast
 import re
+from typing import Any, NamedTuple
 
-from tensorkeep.errors import FormatError, quoted
-from tensorkeep.format import dtypes
-from tensorkeep.format.dtypes import Spec
+import numpy as np
+
+from tensorkeep.errors import FormatError, listed, quoted
+from tensorkeep.format import dtypes, sniff
+from tensorkeep.format.dtypes import Shape, Spec
+from tensorkeep.format.skeleton import Slot
 from tensorkeep.format.strides import c_strides
-from tensorkeep.read.formats import Options, Probe, read_source
+from tensorkeep.read.formats import FORMATS, Options, Probe, read_source
 from tensorkeep.storage import archive
-from tensorkeep.storage.source import Source, read_ahead, staging
+from tensorkeep.storage.source import Source, Window, read_ahead, staging
 from tensorkeep.tensor.base import Tensor, Unreadable
 from tensorkeep.tensor.checksum import Checksum
-from tensorkeep.tensor.contents import Contents, Origin
+from tensorkeep.tensor.contents import Contents, Nesting, Origin
 from tensorkeep.tensor.stored import SWAP, Stored
-from tensorkeep.tensor.table import Table
+from tensorkeep.tensor.table import Entry, Table
 
 _HEADER_BYTES = 10_000  # numpy's own limit
 _USUAL_HEADER = 256
@@ -28,17 +33,62 @@ def read(probe: Probe, options: Options) -> Contents:
     source, members = probe.source, probe.members
     files: dict[str, Source] = {"tensor": source}
     if members is not None:
-        other = [name for name in members if not name.endswith(".npy")]
-        if other:
-            raise FormatError(
-                f"{source.label} is a zip archive, but neither a PyTorch file nor an .npz: it "
-                f"holds {quoted(other[0])}. Unpack it and open the checkpoint inside."
-            )
+        _check_is_npz(list(members), source.label)
         files = {name.removesuffix(".npy"): member for name, member in members.items()}
     heads = [r for file in files.values() for r in file.requests(0, min(file.size, _USUAL_HEADER))]
     with staging(read_ahead(heads)):
-        table = Table.of_tensors({name: _tensor(file, name) for name, file in files.items()})
-    return Contents(table, {}, Origin(read_source, (source, options)))
+        headers = {name: _header(file, name) for name, file in files.items()}
+    entries: dict[str, Entry] = {}
+    tree: dict[str, Any] = {}
+    is_nested = False
+    for name, file in files.items():
+        own: dict[str, Entry] = {}
+        if headers[name].descr.lstrip("|") == "O":
+            tree[name], own = _objects(
+                file, headers[name].start, name if members else None, options
+            )
+        is_nested = is_nested or bool(own)
+        if not own:
+            tree[name], own = (
+                Slot(name),
+                {name: Entry(_tensor(file, name, headers[name], options), name)},
+            )
+        if clash := own.keys() & entries.keys():
+            raise FormatError(f"{source.label} holds two arrays with the name {listed(clash)}.")
+        entries |= own
+    nesting = Nesting(lambda: tree if members else tree["tensor"], None) if is_nested else None
+    return Contents(Table.of(entries), {}, Origin(read_source, (source, options)), nesting)
+
+
+def _check_is_npz(names: list[str], label: str) -> None:
+    other = [name for name in names if not name.endswith(".npy")]
+    if "model.weights.h5" in names:
+        raise FormatError(
+            f"{label} is a Keras model, whose weights are HDF5. Load it with keras, and save "
+            "{variable.path: variable.numpy() for variable in model.weights}."
+        )
+    if other:
+        weights = [n for n in names if n.lower().endswith(sum([f.extensions for f in FORMATS], ()))]
+        raise FormatError(
+            f"{label} is a zip archive, but neither a PyTorch file nor an .npz: it holds "
+            f"{listed(other, 3)}. "
+            + ("Unpack it and open the checkpoint inside." if weights else "None is a checkpoint.")
+        )
+
+
+def _objects(
+    file: Source, start: int, path: str | None, options: Options
+) -> tuple[Any, dict[str, Entry]]:
+    """The arrays within an array of objects, which is a pickle."""
+    from tensorkeep.read.pytorch import containers, state
+
+    pickle = Window(file, start, file.size - start)
+    try:
+        return state.describe(pickle, containers.read_bare(pickle, options.strict), (), path)[:2]
+    except FormatError:
+        if path is None:
+            raise
+        return None, {}  # it is listed as unreadable, and the archive's other arrays can be read
 
 
 def dtype_of(typestr: str) -> dtypes.DType | None:
@@ -61,48 +111,84 @@ def stored(
     return Stored(file, start, spec, 0, strides, adjustments, checksum)
 
 
-def _tensor(file: Source, name: str) -> Tensor:
-    def damaged(problem: str) -> FormatError:
-        return FormatError(
-            f"{file.label}: array {quoted(name)} {problem}. Download or save it again."
-        )
+class _Header(NamedTuple):
+    descr: str
+    is_fortran: bool
+    shape: Shape
+    start: int  # of the data
 
+
+def _damaged(file: Source, name: str, problem: str) -> FormatError:
+    return FormatError(f"{file.label}: array {quoted(name)} {problem}. Download or save it again.")
+
+
+def _header(file: Source, name: str) -> _Header:
     prefix = file.read(0, min(12, file.size))
     if prefix[:7] not in (b"\x93NUMPY\1", b"\x93NUMPY\2", b"\x93NUMPY\3"):
-        raise damaged("does not begin as an .npy file does")
+        raise _damaged(file, name, "does not begin as an .npy file does")
     at = 10 if prefix[6] == 1 else 12
-    start = at + int.from_bytes(prefix[8:at], "little")
-    if start > min(file.size, _HEADER_BYTES):
-        raise damaged(f"is cut short, or has a header past the limit of {_HEADER_BYTES:,} bytes")
-    # The header is a Python literal. Three patterns read it, so that nothing is evaluated.
-    text = file.read(at, start - at).decode("latin1")
-    descr = re.search(r"""['"]descr['"]: *(?:['"]([^'"]*)['"]|\[)""", text)
-    fortran = re.search(r"""['"]fortran_order['"]: *(True|False)""", text)
-    lengths = re.search(r"""['"]shape['"]: *\(((?:[0-9]{1,19}L?, *)*(?:[0-9]{1,19}L?)?)\)""", text)
-    if not (descr and fortran and lengths):
-        raise damaged("has a header that cannot be read")
-    shape = tuple(map(int, re.findall("[0-9]+", lengths[1])))
-    typestr = descr[1] or "structured"
-    dtype = _BY_TYPESTR.get(typestr.lstrip("<>|="))
-    problem = dtypes.shape_problem(shape, dtype or dtypes.UNSUPPORTED)
-    if problem:
-        raise damaged(problem)
-    if dtype is None:
-        why = (
-            "which numpy writes for bfloat16 and float8 alike"
-            if "V" in typestr
-            else "which safetensors cannot hold"
+    size = int.from_bytes(prefix[8:at], "little")
+    if at + size > file.size or size > _HEADER_BYTES:
+        problem = f"is cut short, or has a header past the limit of {_HEADER_BYTES:,} bytes"
+        raise _damaged(file, name, problem)
+    text = file.read(at, size).decode("latin1")
+    try:
+        # A Python literal, which is parsed and not run. Python 2 put an L after long integers.
+        # The rest is left out, or the parser would warn of escapes and of the likes of "1if".
+        text = re.sub(r"(?<=\d)L\b", "", text.replace("\\", "").strip())
+        if re.search(r"\b\d+\.?[a-z]", re.sub(r"'[^']*'|\"[^\"]*\"|0[xob]\w+", "", text)):
+            raise ValueError
+        fields = ast.literal_eval(text)
+        descr, is_fortran, shape = fields["descr"], fields["fortran_order"], fields["shape"]
+        if type(is_fortran) is not bool or type(shape) is not tuple:
+            raise ValueError
+    except (SyntaxError, ValueError, TypeError, LookupError, MemoryError, RecursionError):
+        raise _damaged(file, name, "has a header that cannot be read") from None
+    return _Header(descr if isinstance(descr, str) else "structured", is_fortran, shape, at + size)
+
+
+def _element(descr: str) -> dtypes.DType | None:
+    code = descr.lstrip("<>|=")
+    if code == "V2":  # numpy records only the width of ml_dtypes' types, and one is this wide
+        return dtypes.BY_CODE["BF16"]
+    try:
+        found = (
+            dtypes.find(np.dtype(code))
+            if re.fullmatch(r"\?|[b-zB-Z][a-z_]*\d{0,3}", code)
+            else None
         )
+    except TypeError:
+        return None
+    return found if found and found.bits >= 8 else None
+
+
+def _tensor(file: Source, name: str, header: _Header, options: Options) -> Tensor:
+    descr, start = header.descr, header.start
+    element = _element(descr)
+    if problem := dtypes.shape_problem(header.shape, element or dtypes.UNSUPPORTED):
+        raise _damaged(file, name, problem)
+    if element is None:
+        why = {
+            "V1": "which numpy writes for every float8 alike. Read it with numpy, and view it as "
+            "the one that it is",
+            "O": "a pickle with no arrays in its dicts and lists. If you trust it, read it with "
+            "np.load(allow_pickle=True)",
+        }.get(descr.lstrip("<>|="), "which safetensors cannot hold")
         return Unreadable(
-            f"{file.label}: array {quoted(name)} has the dtype {quoted(typestr)}, {why}."
+            f"{file.label}: array {quoted(name)} has the dtype {quoted(descr)}, {why}."
         )
-    spec = Spec(dtype, shape)
-    if start + spec.nbytes != file.size:
-        state = "is cut short" if start + spec.nbytes > file.size else "has bytes after its end"
-        raise damaged(
-            f"{state}: {spec} takes {spec.nbytes:,} bytes, and there are {file.size - start:,}"
+    spec = Spec(element, header.shape)
+    extra = file.size - start - spec.nbytes
+    if extra < 0:
+        takes = f"{spec} takes {spec.nbytes:,} bytes, and there are {file.size - start:,}"
+        raise _damaged(file, name, f"is cut short: {takes}")
+    if extra and options.strict:
+        rest = file.read(file.size - extra, min(extra, sniff.PREFIX_BYTES))
+        raise FormatError(
+            f"{file.label}: array {quoted(name)} has bytes after its end, {extra:,} that look like "
+            f"{sniff.resemblance(rest)}. Pass strict=False to read the first array alone."
         )
-    return stored(file, start, spec, typestr, fortran[1] == "True", member_checksum(file, name))
+    return stored(file, start, spec, descr, header.is_fortran, member_checksum(file, name))
 
 
 def member_checksum(file: Source, name: str) -> Checksum | None:

@@ -249,7 +249,12 @@ def _read_folder(location: Location, names: list[str], options: Options) -> Cont
 
     index.Naming.checked(options.stem, options.variant)
     folder.check_not_unpacked(location, names)
-    file = location.child(folder.pick(location, names, options))
+    name = folder.pick(location, names, options)
+    if name is None:
+        from tensorkeep.read import distributed
+
+        return distributed.read(location, names, options)
+    file = location.child(name)
     contents = _read_file(file.open(options.mode), file, options)
     if (
         contents

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from tensorkeep.errors import ChecksumError, listed
-from tensorkeep.format import header, records, skeleton
+from tensorkeep.format import header, records
 from tensorkeep.format.dtypes import Spec
 from tensorkeep.format.records import Alias
 from tensorkeep.read.formats import Options, Probe, read_source
@@ -36,6 +36,8 @@ def read(probe: Probe, options: Options) -> Contents:
             continue
         body = records.decode(key, text, label)
         if key == records.TREE:
+            from tensorkeep.format import skeleton
+
             contents.nesting = Nesting(partial(skeleton.decode, body, label), text)
         elif key == records.CHECKSUMS:
             _add_checksums(table, found, records.check_digests(body, label), options.verify, label)

@@ -43,24 +43,15 @@ def subtree(contents: Contents, root: tuple[Any, ...], label: str) -> Contents:
     node = contents.nesting.skeleton()
     for key in root:
         node = descend(node, key, label)
-    old_names: dict[str, str] = {}
-
-    def renamed(node: Any, path: str | None) -> Any:
-        if isinstance(node, skeleton.Slot):
-            old_names[skeleton.name_at(path)] = node.name
-            return skeleton.Slot(skeleton.name_at(path), node.scalar)
-        pairs = skeleton.children(node)
-        if pairs is None:
-            return node
-        return skeleton.rebuilt(node, [renamed(v, skeleton.join(path, k)) for k, v in pairs])
-
-    shape = renamed(node, None)
+    shape, old_names = skeleton.renamed(node, None)
     rows = contents.table.rows
     for name in old_names.values():
         if name not in rows:
             raise skeleton.disagreement(f"names the tensor {quoted(name)}, which is not there")
     names = sorted(old_names, key=lambda name: rows[old_names[name]])
     table = contents.table.take([rows[old_names[name]] for name in names], names)
-    nesting = Nesting(lambda: shape, contents.nesting.record and skeleton.encode(shape))
+    nesting = Nesting(
+        lambda: shape, contents.nesting.record and skeleton.encode(shape), contents.nesting.is_whole
+    )
     origin = Origin(subtree, (root, label), [contents])
     return Contents(table, contents.metadata, origin, nesting, contents.file)

@@ -133,26 +133,33 @@ class FileSink(Sink):
         return True
 
 
-class BytesSink(Sink):
-    """One `bytes` object, filled in place."""
+class MemorySink(Sink):
+    """An array of bytes, filled in place."""
 
-    def reserve(self, size: int) -> None:
-        # A BytesIO lends out the bytes that it alone holds, and later gives them up uncopied.
-        self._file = io.BytesIO(bytes(size))
-        self._buffer = np.frombuffer(self._file.getbuffer(), np.uint8)
-        kernel.prefer_huge_pages(self._buffer)
+    def __init__(self, memory: Array) -> None:
+        self._memory = memory
 
     def write(self, position: int, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
-            self._buffer[position : position + len(chunk)] = np.frombuffer(chunk, np.uint8)  # type: ignore[arg-type]
+            self._memory.data[position : position + len(chunk)] = chunk  # type: ignore[call-overload]
             position += len(chunk)
 
     def memory(self, position: int, size: int) -> Array:
-        return self._buffer[position : position + size]
+        return self._memory[position : position + size]
 
     def is_positioned(self) -> bool:
         return True
 
+
+class BytesSink(MemorySink):
+    """One `bytes` object."""
+
+    def __init__(self, size: int) -> None:
+        # A BytesIO lends out the bytes that it alone holds, and later gives them up uncopied.
+        self._file = io.BytesIO(bytes(size))
+        self._memory = np.frombuffer(self._file.getbuffer(), np.uint8)
+        kernel.prefer_huge_pages(self._memory)
+
     def result(self) -> bytes:
-        del self._buffer
+        del self._memory
         return self._file.getvalue()

@@ -18,6 +18,9 @@ class Nesting(NamedTuple):
 
     skeleton: Callable[[], Any]  # made on demand: few callers want it
     record: str | None  # as a safetensors file held it; None for another format
+    is_whole: bool = (
+        False  # whether it has no record, and yet every plain value is part of the state
+    )
 
 
 class Origin:

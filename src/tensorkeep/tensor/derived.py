@@ -98,7 +98,7 @@ class Derived(Tensor):
                 values = into
 
 
-class _Same(Derived):
+class Same(Derived):
     """The values of its one input."""
 
     def steps(self, out: Array) -> Steps:
@@ -108,7 +108,7 @@ class _Same(Derived):
         return None
 
 
-class _Deferred(_Same):
+class _Deferred(Same):
     """A reindex of a large graph, which is passed down only when, and as far as, it is read."""
 
     def __init__(self, whole: Derived, how: Reindex) -> None:
@@ -131,7 +131,7 @@ def _itself(tensor: Tensor) -> Tensor:
     return tensor
 
 
-class Guarded(_Same):
+class Guarded(Same):
     """The same tensor, but never lent as a view (`copy`), or only once its checksums pass."""
 
     def __init__(self, inner: Tensor, copy: bool, verify: bool) -> None:

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import records
 from tensorkeep.read import safetensors, shards
+from tensorkeep.read.folder import RANK_FILE
 from tensorkeep.read.formats import Options, Probe
 from tensorkeep.read.opener import PathOrURL, read_location
 from tensorkeep.storage.local import locate
@@ -52,6 +54,14 @@ def changing(
     options = Options("copy", "safetensors", stem=stem, variant=variant)
     first = read_location(location, options).file
     assert first
+    if (
+        RANK_FILE.fullmatch(first.path.replace("\\", "/").rpartition("/")[2])
+        and first.path != location.path
+    ):
+        raise UnsupportedError(
+            f"{location.label} is a distributed checkpoint, which cannot be changed where it is. "
+            "Save it as an ordinary one first."
+        )
     with first.parent().locked():
         head = read_location(location, options).file  # another writer may have had its turn
         assert head

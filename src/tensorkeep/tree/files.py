@@ -2,76 +2,139 @@
 
 from __future__ import annotations
 
-from typing import Any
+import sys
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensorkeep.checkpoint import Checkpoint
+from tensorkeep.checkpoint import contents_of, delivery_of
 from tensorkeep.errors import quoted
 from tensorkeep.format import skeleton
-from tensorkeep.format.dtypes import Array
-from tensorkeep.read import arrays
-from tensorkeep.read.opener import open_contents
-from tensorkeep.tensor import loading
-from tensorkeep.tensor.contents import Contents, Nesting
+from tensorkeep.read.opener import Openable, OpenOptions, open, with_options
 from tensorkeep.tree.flat import add_new, unflatten
-from tensorkeep.tree.nodes import children, is_tensor, map_tree, plain_key, plain_like
-from tensorkeep.write.save import SaveResult, save
+from tensorkeep.tree.nodes import (
+    children,
+    is_key,
+    is_tensor,
+    map_tree,
+    plain_key,
+    plain_like,
+    state_children,
+)
+from tensorkeep.write.plan import WithTree
+from tensorkeep.write.save import SAVE_OPTIONS, Destination, SaveOptions, SaveResult, save
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
-def save_tree(tree: Any, dest: Any, **save_options: Any) -> SaveResult:
-    """Save nested state. Its structure and its other leaves go in a record in the metadata."""
-    tensors: dict[str, Any] = {}
+def save_tree(tree: Any, dest: Destination, **save_options: Unpack[SaveOptions]) -> SaveResult:
+    """Save nested state. Its structure and its other leaves go in a record in the metadata.
+
+    A tree may hold modules, optimizers and other objects with `state_dict`, and jax's pytrees.
+    """
+    if save_options.get("group") is None:
+        return save(taken_apart(tree), dest, **save_options)
+    from tensorkeep.write import ranks
+
+    return save(
+        ranks.Group(save_options["group"]).all_or_none(lambda: taken_apart(tree)),
+        dest,
+        **save_options,
+    )
+
+
+with_options(save_tree, text=SAVE_OPTIONS)
+
+
+def taken_apart(tree: Any) -> WithTree:
+    tensors = WithTree()
 
     def leaf(name: str, value: Any) -> Any:
+        if is_key(value):
+            random = sys.modules["jax"].random
+            add_new(tensors, name, random.key_data(value))
+            return skeleton.Slot(name, f"key:{random.key_impl(value)}")
         if not is_tensor(value):
             return _plain_value(plain_key(value), name)
         add_new(tensors, name, value)
-        return skeleton.Slot(name, isinstance(value, np.generic))
+        return skeleton.Slot(name, "scalar" if isinstance(value, np.generic) else "tensor")
 
-    shape = map_tree(tree, leaf, plain_like)
-    flat = arrays.read(tensors)
-    nesting = Nesting(lambda: shape, skeleton.encode(shape))
-    return save(Checkpoint(Contents(flat.table, {}, flat.origin, nesting)), dest, **save_options)
+    tensors.record = skeleton.encode(map_tree(tree, leaf, plain_like, children_of=state_children))
+    return tensors
+
+
+def as_dtype(value: Any) -> np.dtype[Any] | skeleton.DTypeName | None:
+    """What a tree record holds for a dtype of numpy, jax or torch. None for anything else."""
+    if isinstance(value, getattr(sys.modules.get("torch"), "dtype", ())):
+        return skeleton.DTypeName(value)
+    if isinstance(value, type):  # np.float32, or jax.numpy's
+        value = np.dtype(value) if issubclass(value, np.generic) else getattr(value, "dtype", None)
+    is_named = isinstance(value, np.dtype) and value.isnative and value.name in np.sctypeDict
+    return value if is_named else None
 
 
 def _plain_value(value: Any, name: str) -> Any:
     if children(value) is not None:  # an enum's value
         return map_tree(value, lambda _, part: _plain_value(plain_key(part), name), plain_like)
-    for kind in (bool, int, float, str):
+    for kind in (bool, int, float, str, bytes):
         if isinstance(value, kind):
             return kind(value)
-    if value is not None:
+    if value is None or isinstance(value, PurePath):
+        return value
+    if (dtype := as_dtype(value)) is None:
         raise TypeError(
-            f"The leaf at {quoted(name)} is a {type(value).__name__}. A tree holds arrays, enums, "
-            "None, bool, int, float and str: convert it to one of those."
+            f"The leaf at {quoted(name)} is a {type(value).__name__}. A tree holds arrays, objects "
+            "with state_dict, enums, None, bool, int, float, str, bytes, paths and dtypes: convert "
+            "it to one of those."
         )
-    return None
+    return dtype
 
 
-def load_tree(source: Any, **open_options: Any) -> Any:
+def load_tree(source: Openable, **open_options: Unpack[OpenOptions]) -> Any:
     """What `save_tree` saved, or a PyTorch file's whole object. Other sources are unflattened."""
-    contents = open_contents(source, **open_options)
+    checkpoint = open(source, **open_options)
+    contents, delivery = contents_of(checkpoint), delivery_of(checkpoint)
     if contents.nesting is None:
-        return unflatten(loading.load(contents.table))
+        return unflatten(delivery.load(contents.table))
     shape = contents.nesting.skeleton()
-    unplaced = loading.load(contents.table)
+    unplaced = delivery.load(contents.table)
     tensors = dict(unplaced)
-    tree = _filled(shape, tensors, unplaced)
+
+    def tensor(slot: skeleton.Slot) -> Any:
+        if slot.name not in tensors:
+            raise skeleton.disagreement(f"names the tensor {quoted(slot.name)}, which is not there")
+        unplaced.pop(slot.name, None)
+        value = tensors[slot.name]
+        if slot.kind.startswith("key:") and delivery.framework == "jax":
+            return sys.modules["jax"].random.wrap_key_data(value, impl=slot.kind[4:])
+        return value[()] if slot.kind == "scalar" else value
+
+    tree = filled(shape, tensor, delivery.framework == "torch")
     if unplaced:
         raise skeleton.disagreement(f"has no place for the tensor {quoted(next(iter(unplaced)))}")
     return tree
 
 
-def _filled(node: Any, tensors: dict[str, Array], unplaced: dict[str, Array]) -> Any:
+with_options(load_tree)
+
+
+def filled(node: Any, tensor: Callable[[skeleton.Slot], Any], for_torch: bool) -> Any:
+    """A skeleton with its tensors. A dtype of torch's stays a name, unless it is `for_torch`."""
     if isinstance(node, skeleton.Slot):
-        if node.name not in tensors:
-            raise skeleton.disagreement(f"names the tensor {quoted(node.name)}, which is not there")
-        unplaced.pop(node.name, None)
-        return tensors[node.name][()] if node.scalar else tensors[node.name]
+        return tensor(node)
+    if isinstance(node, skeleton.DTypeName):
+        return (torch_dtype(node) if for_torch else None) or str(node)
     pairs = skeleton.children(node)
-    return (
-        node
-        if pairs is None
-        else skeleton.rebuilt(node, [_filled(child, tensors, unplaced) for _, child in pairs])
-    )
+    if pairs is None:
+        return node
+    return skeleton.rebuilt(node, [filled(child, tensor, for_torch) for _, child in pairs])
+
+
+def torch_dtype(name: str) -> Any:
+    """Only ever a dtype, and from the module's own dict: looking a name up could import it."""
+    torch = sys.modules["torch"]
+    found = vars(torch).get(name.removeprefix("torch."))
+    return found if isinstance(found, torch.dtype) else None

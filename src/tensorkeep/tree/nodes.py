@@ -5,19 +5,96 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tensorkeep import frameworks
 from tensorkeep.errors import quoted
 from tensorkeep.format import limits, skeleton
 from tensorkeep.produced import Lazy, is_array
 
+Pairs = list[tuple[Any, Any]]
+
+
+class _Through:
+    """The key of a wrapper's only child, which adds nothing to a name."""
+
+
+THROUGH = _Through()
+
 
 def is_tensor(node: Any) -> bool:
-    return (is_array(node) or isinstance(node, Lazy)) and not isinstance(node, str)
+    known = is_array(node) or isinstance(node, Lazy) or frameworks.owner_of(node)
+    return bool(known) and not isinstance(node, str)
 
 
-def children(node: Any) -> list[tuple[Any, Any]] | None:
+def is_module(node: Any) -> bool:
+    return isinstance(node, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def is_stateful(node: Any) -> bool:
+    methods = [getattr(type(node), name, None) for name in ("state_dict", "load_state_dict")]
+    return all(map(callable, methods)) and (is_module(node) or children(node) is None)
+
+
+def is_key(node: Any) -> bool:
+    """Whether it is a typed random key of jax's, or describes one."""
+    jax = sys.modules.get("jax")
+    kinds = (jax.Array, jax.ShapeDtypeStruct) if jax else ()
+    return bool(
+        jax and isinstance(node, kinds) and jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key)
+    )
+
+
+def _pytree(node: Any) -> tuple[Pairs, Any] | None:
+    """The children of a class that is registered with jax, and what rebuilds it from such."""
+    jax = sys.modules.get("jax")
+    if not jax or node is None or isinstance(node, (Mapping, list, tuple)):
+        return None
+    asked = iter([False])  # so that it goes one level down
+    found, structure = jax.tree_util.tree_flatten_with_path(node, lambda _: next(asked, True))
+    if jax.tree_util.treedef_is_leaf(structure) and found:
+        return None
+    fields = ("name", "key", "idx")
+    keys = [next((getattr(k, f) for f in fields if hasattr(k, f)), str(k)) for (k,), _ in found]
+    if keys == ["value"] and not dataclasses.is_dataclass(node):  # an nnx Variable
+        keys = [THROUGH]
+    return list(zip(keys, [child for _, child in found], strict=True)), structure
+
+
+def is_record(node: Any) -> bool:
+    """Whether it is a dataclass whose fields hold all its state. An nnx module is one with none."""
+    if not dataclasses.is_dataclass(node):
+        return False
+    pytree, fields = _pytree(node), {field.name for field in dataclasses.fields(node)}
+    return not pytree or all(key in fields for key, _ in pytree[0] if isinstance(key, str))
+
+
+def state_children(node: Any) -> Pairs | None:
+    """`children`, for training state: it looks into stateful objects and jax's pytrees too."""
+    if is_stateful(node):
+        return [(THROUGH, node.state_dict())]
+    pairs = children(node)
+    if type(node) in (dict, list, tuple, int, float, str) or (pytree := _pytree(node)) is None:
+        return pairs
+    if pairs is None or not is_record(node):
+        return pytree[0]
+    # A dataclass's static fields are state too, where they are plain values and not functions.
+    dynamic = {id(value) for _, value in pytree[0]}
+    return [(key, value) for key, value in pairs if id(value) in dynamic or _is_plain(value)]
+
+
+def _is_plain(node: Any) -> bool:
+    pairs = children(node)
+    if pairs is None:
+        return (
+            node is None or isinstance(node, (bool, int, float, str, enum.Enum)) or is_tensor(node)
+        )
+    return all(_is_plain(value) for _, value in pairs)
+
+
+def children(node: Any) -> Pairs | None:
     """A container's keys and values, or None for a leaf."""
     if isinstance(node, Mapping):
         return list(node.items())
@@ -34,14 +111,16 @@ def plain_key(key: Any) -> Any:
     return str(key) if isinstance(key, str) else key
 
 
-def plain_like(node: Any, pairs: list[tuple[Any, Any]]) -> Any:
+def plain_like(node: Any, pairs: Pairs) -> Any:
     """A plain container for `node`: a dict where its children have names."""
+    if pairs and pairs[0][0] is THROUGH:
+        return pairs[0][1]
     if isinstance(node, (list, tuple)) and not hasattr(node, "_fields"):
         return (list if isinstance(node, list) else tuple)(value for _, value in pairs)
     return {plain_key(key): value for key, value in pairs}
 
 
-def same_type_as(node: Any, pairs: list[tuple[Any, Any]]) -> Any:
+def same_type_as(node: Any, pairs: Pairs) -> Any:
     if isinstance(node, dict):
         mapping = copy.copy(node)  # keeps a defaultdict's factory, and a state dict's attributes
         for key, value in pairs:
@@ -52,6 +131,8 @@ def same_type_as(node: Any, pairs: list[tuple[Any, Any]]) -> Any:
         return kind(dict(pairs))
     if isinstance(node, (list, tuple)):
         return getattr(kind, "_make", kind)(value for _, value in pairs)
+    if not is_record(node) and (pytree := _pytree(node)):
+        return pytree[1].unflatten([value for _, value in pairs])
     # Not dataclasses.replace, which would run __post_init__ again and refuse init=False fields.
     instance = copy.copy(node)
     for key, value in pairs:
@@ -62,8 +143,10 @@ def same_type_as(node: Any, pairs: list[tuple[Any, Any]]) -> Any:
 def map_tree(
     tree: Any,
     leaf: Callable[[str, Any], Any],
-    container: Callable[[Any, list[tuple[Any, Any]]], Any],
+    container: Callable[[Any, Pairs], Any],
     is_leaf: Callable[[str, Any], bool] = lambda name, node: False,
+    children_of: Callable[[Any], Pairs | None] = children,
+    start: str | None = None,
 ) -> Any:
     """Rebuild `tree` from `leaf(name, value)` and `container(old, new children)`."""
     nodes = 0
@@ -77,9 +160,11 @@ def map_tree(
                 f"At {quoted(name)} the tree is past the limit of {limits.TREE_DEPTH} levels or "
                 f"{limits.TREE_NODES:,} nodes. Does it contain itself?"
             )
-        pairs = None if is_leaf(name, node) else children(node)
+        pairs = None if is_leaf(name, node) else children_of(node)
         if pairs is None:
             return leaf(name, node)
+        if pairs and pairs[0][0] is THROUGH:
+            return container(node, [(THROUGH, visit(pairs[0][1], path, depth + 1))])
         for key, _ in pairs:
             if not skeleton.is_key(plain_key(key)):
                 raise TypeError(
@@ -90,4 +175,4 @@ def map_tree(
             node, [(k, visit(v, skeleton.join(path, plain_key(k)), depth + 1)) for k, v in pairs]
         )
 
-    return visit(tree, None, 0)
+    return visit(tree, start, 0)

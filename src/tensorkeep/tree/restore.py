@@ -1,212 +1,280 @@
-"""`restore`: a checkpoint's values in a template's structure, types and dtypes."""
+"""`restore` and `load_into`: a checkpoint's values in a caller's structure, types and dtypes."""
 
 from __future__ import annotations
 
-import enum
-import sys
-from dataclasses import dataclass, field
-from typing import Any
+import copy
+from collections.abc import Hashable, Mapping, MutableMapping
+from itertools import chain
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
-import numpy as np
-
-from tensorkeep import frameworks
-from tensorkeep.errors import RestoreError, quoted, suggestion
-from tensorkeep.format import dtypes, skeleton
-from tensorkeep.format.dtypes import Array, Spec
-from tensorkeep.read.opener import open_contents
-from tensorkeep.tensor import loading
+from tensorkeep.checkpoint import contents_of, delivery_of
+from tensorkeep.errors import RestoreError, listed, quoted
+from tensorkeep.format import skeleton
+from tensorkeep.read.formats import FormatName
+from tensorkeep.read.opener import Openable, Root, open, with_options
+from tensorkeep.storage.source import Mode
+from tensorkeep.storage.threads import capped
 from tensorkeep.tensor.base import Tensor
-from tensorkeep.tensor.contents import Contents
-from tensorkeep.tensor.rounding import cast
-from tensorkeep.tensor.stored import InMemory
-from tensorkeep.tensor.table import Table
-from tensorkeep.tree.flat import add_new
-from tensorkeep.tree.nodes import children, is_tensor, map_tree, same_type_as
+from tensorkeep.tools.diff import diff
+from tensorkeep.tree import stateful
+from tensorkeep.tree.filling import Filling, can_be_filled
+from tensorkeep.tree.matching import Matcher, RestoreReport, identity, wants_tensor
+from tensorkeep.tree.nodes import (
+    THROUGH,
+    Pairs,
+    is_module,
+    is_record,
+    is_stateful,
+    map_tree,
+    same_type_as,
+    state_children,
+)
 
-_SUGGESTIONS = 50  # each costs a search of the unused names
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-
-@dataclass(frozen=True)
-class RestoreReport:
-    loaded: list[str] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)  # in the template only
-    unused: list[str] = field(default_factory=list)  # in the checkpoint only
-    mismatched: dict[str, str] = field(default_factory=dict)  # name -> how the two differ
-
-    def __str__(self) -> str:
-        lines = [
-            f"{len(self.loaded)} loaded, {len(self.missing)} missing, {len(self.unused)} unused, "
-            f"{len(self.mismatched)} mismatched"
-        ]
-        for i, name in enumerate(self.missing):
-            lines.append(
-                "  missing: "
-                f"{quoted(name)}.{suggestion(name, self.unused) if i < _SUGGESTIONS else ''}"
-            )
-        lines += [f"  unused: {quoted(name)}" for name in self.unused]
-        lines += [f"  mismatched: {quoted(name)} {why}" for name, why in self.mismatched.items()]
-        return "\n".join(lines)
+Tree = TypeVar("Tree")
 
 
-def restore(template: Any, source: Any, *, strict: bool = True) -> tuple[Any, RestoreReport]:
+class SourceOptions(TypedDict, total=False):
+    """The options of `open` that a template leaves to say."""
+
+    mode: Mode
+    format: FormatName | None
+    root: Root
+    verify: bool
+    storage_options: Mapping[str, Any] | None
+    stem: str | None
+    variant: str | None
+    threads: int | None
+
+
+def restore(
+    template: Tree, source: Openable, *, strict: bool = True, **open_options: Unpack[SourceOptions]
+) -> tuple[Tree, RestoreReport]:
     """A new tree like `template`, holding the values of `source`, and a report.
 
     With `strict`, any missing, unused or mismatched name raises `RestoreError`, before any tensor
     is read. Without it, such leaves keep the template's values.
     """
-    matcher = _Matcher(open_contents(source, mode="copy"))
-    map_tree(template, matcher.match, lambda node, pairs: None, matcher.is_whole)
-    report = matcher.finish()
-    if strict and (report.missing or report.unused or report.mismatched):
-        raise RestoreError(
-            f"The checkpoint does not fit the template: {report}\n"
-            "Adapt it with rename, select or transpose, or pass strict=False to restore the rest.",
-            report,
-        )
-    made: dict[Any, Any] = {}  # so that ties stay tied
-
-    def fill(name: str, old: Any) -> Any:
-        new = matcher.matches.get(name, old)
-        if not isinstance(new, Tensor):
-            return new
-        key = (
-            new.key(),
-            type(old),
-            str(getattr(old, "sharding", getattr(old, "device", ""))),
-            id(old),
-        )
-        if key not in made:
-            made[key] = _like(old, new)
-        return made[key]
-
-    return map_tree(template, fill, same_type_as, matcher.is_whole), report
+    objects: list[Any] = []
+    _visit(template, lambda _, node: is_stateful(node) and objects.append(node), lambda *_: None)
+    if objects:
+        # Copied together, so that an optimizer's copy has the parameters of its module's copy.
+        copies = dict(zip(map(id, objects), copy.deepcopy(objects), strict=True))
+        template = _visit(template, lambda _, node: copies.get(id(node), node), same_type_as)
+    return _Restoration(template, source, False, None, open_options).run(strict)
 
 
-def _wants_tensor(node: Any) -> bool:
-    """Arrays, and descriptions of one such as jax.ShapeDtypeStruct."""
-    return is_tensor(node) or (
-        hasattr(node, "shape") and hasattr(node, "dtype") and not isinstance(node, (str, type))
-    )
+def load_into(
+    target: Any,
+    source: Openable,
+    *,
+    strict: bool = True,
+    device: Any = None,
+    **open_options: Unpack[SourceOptions],
+) -> RestoreReport:
+    """Change `target` to hold the values of `source`, and report.
+
+    `target` is a module, or a tree of stateful objects, tensors and plain values. Tensors are
+    filled where they lie, and meta parameters are made on `device`. With `strict`, any missing,
+    unused or mismatched name raises `RestoreError` before anything changes.
+    """
+    return _Restoration(target, source, True, device, open_options).run(strict)[1]
 
 
-class _Matcher:
-    def __init__(self, contents: Contents) -> None:
-        self.matches: dict[str, Any] = {}
-        self._table = contents.table
-        self._report = RestoreReport()
-        self._seen: dict[str, None] = {}
-        nodes = skeleton.walk(contents.nesting.skeleton()) if contents.nesting else ()
-        self._values = {
-            skeleton.name_at(path): node
-            for path, node in nodes
-            if not isinstance(node, skeleton.Slot)
-        }
-        # A flat file holds no plain values, and a PyTorch file holds many that nobody wants back.
-        self._expects_values = bool(contents.nesting and contents.nesting.record)
+with_options(
+    restore,
+    load_into,
+    text="\n\n    The other options are those of `open`: "
+    + ", ".join(SourceOptions.__annotations__)
+    + ".\n",
+)
 
-    def is_whole(self, name: str, node: Any) -> bool:
-        """A list of plain values, such as a history of losses, is one value of any length."""
-        saved = self._values.get(name)
-        return (
-            type(node) is list
-            and type(saved) is list
-            and not any(
-                _wants_tensor(v) or children(v) is not None or isinstance(v, enum.Enum)
-                for v in node
-            )
-            and not any(isinstance(v, skeleton.Slot) for _, v in skeleton.walk(saved))
-        )
 
-    def match(self, name: str, old: Any) -> None:
-        add_new(self._seen, name, None)
-        try:
-            if name in self._table:
-                self.matches[name] = _fitted_tensor(old, self._table[name].tensor, name)
-            elif name in self._values:
-                saved = self._values[name]
-                self.matches[name] = _fitted_value(old, saved, name)
-                self._seen.update(
-                    {skeleton.name_at(path): None for path, _ in skeleton.walk(saved, name)}
+def _visit(tree: Any, leaf: Any, container: Any, is_whole: Any = lambda *_: False) -> Any:
+    def stops(name: str, node: Any) -> bool:
+        return is_stateful(node) or is_whole(name, node)
+
+    return map_tree(tree, leaf, container, stops, state_children)
+
+
+class _Restoration:
+    def __init__(
+        self, tree: Any, source: Openable, in_place: bool, device: Any, options: Any
+    ) -> None:
+        checkpoint = open(source, **{"mode": "copy", **options})
+        self._threads = delivery_of(checkpoint).threads
+        self._matcher = Matcher(contents_of(checkpoint), needs_every_value=in_place)
+        self._tree = tree
+        self._in_place = in_place
+        self._filling = Filling(device)
+        self._leaves: dict[str, tuple[Any, bool]] = {}  # each with whether it is filled in place
+        self._parts: dict[str, stateful.Whole] = {}
+        self._states: set[int] = set()  # the empty "state" of each fresh optimizer's state dict
+        # Each module, with its path and the entries that only its own load_state_dict can take.
+        self._modules: list[tuple[Any, str | None, Any]] = []
+        self._on_meta: list[str] = []
+
+    def run(self, strict: bool) -> tuple[Any, RestoreReport]:
+        with capped(self._threads):
+            _visit(self._tree, self._match, lambda *_: None, self._is_whole)
+            self._match_ties()
+            report = self._matcher.finish()
+            if strict and (report.missing or report.unused or report.mismatched):
+                raise RestoreError(self._message(report), report)
+            self._plan()
+            made = {**self._matcher.matches, **self._filling.run()}
+        for module, path, entries in self._modules:
+            if entries:
+                state = map_tree(
+                    entries, made.get, same_type_as, self._matcher.is_whole, start=path
                 )
-            else:
-                if _wants_tensor(old) or self._expects_values:
-                    self._report.missing.append(name)
-                return
-        except _MismatchError as mismatch:
-            self._report.mismatched[name] = str(mismatch)
+                module.load_state_dict(self._only_loaded(state, path), strict=False)
+        for name, part in self._parts.items():
+            if part.fits and isinstance(part, stateful.Stateful):
+                part.load(made)
+            elif part.fits:
+                made[name] = part.value(made)
+
+        def leaf(name: str, old: Any) -> Any:
+            stays = is_stateful(old) or (name in self._leaves and self._leaves[name][1])
+            return old if stays else made.get(name, old)
+
+        container = _updated if self._in_place else same_type_as
+        return _visit(self._tree, leaf, container, self._is_whole), report
+
+    def _only_loaded(self, state: Any, path: str | None) -> Any:
+        report = self._matcher.report
+        failed = [*report.missing, *report.mismatched]
+        for key in list(state):
+            name = skeleton.join(path, key)
+            if any(own == name or own.startswith(f"{name}.") for own in failed):
+                del state[key]
+        return state
+
+    def _is_whole(self, name: str, node: Any) -> bool:
+        if isinstance(node, dict) and "param_groups" in node and type(node.get("state")) is dict:
+            self._states.update([] if node["state"] else [id(node["state"])])
+        has_state = id(node) in self._states and bool(self._matcher.values.get(name))
+        return has_state or self._matcher.is_whole(name, node)
+
+    def _match(self, name: str, old: Any) -> None:
+        path = None if old is self._tree else name
+        if is_module(old):
+            self._match_module(path, old)
+        elif is_stateful(old):
+            self._parts[name] = stateful.for_object(path, old, self._matcher)
+            self._parts[name].match()
+        elif id(old) in self._states:
+            self._parts[name] = stateful.Whole(name, old, self._matcher, True)
+            self._parts[name].match()
         else:
-            self._report.loaded.append(name)
+            self._match_leaf(name, old, self._in_place and wants_tensor(old) and can_be_filled(old))
 
-    def finish(self) -> RestoreReport:
-        values = [
-            name
-            for name, node in self._values.items()
-            if self._expects_values and skeleton.children(node) is None
-        ]
-        self._report.unused.extend(
-            name for name in [*self._table, *values] if name not in self._seen
+    def _match_leaf(self, name: str, old: Any, in_place: bool = False) -> None:
+        self._matcher.match(name, old)
+        self._leaves[name] = old, in_place
+
+    def _match_module(self, path: str | None, module: Any) -> None:
+        # A hook may put a copy in the state dict, and filling that would change nothing.
+        live = {id(tensor) for tensor in chain(module.parameters(), module.buffers())}
+        entries = module.state_dict(keep_vars=True)
+        covered = set(map(id, entries.values()))
+        for key in [key for key, value in entries.items() if id(value) in live]:
+            self._match_leaf(skeleton.join(path, key), entries.pop(key), True)
+        map_tree(entries, self._match_leaf, lambda *_: None, self._matcher.is_whole, start=path)
+        self._modules.append((module, path, entries))
+        for key, buffer in module.named_buffers():
+            if buffer.is_meta and id(buffer) not in covered:
+                self._on_meta.append(skeleton.join(path, key))
+                self._matcher.report.missing.append(self._on_meta[-1])
+
+    def _match_ties(self) -> None:
+        """One tensor under several names needs one value, under any of them."""
+        matches, report = self._matcher.matches, self._matcher.report
+        ties: dict[Hashable, list[str]] = {}
+        for name, (old, in_place) in self._leaves.items():
+            if in_place:
+                ties.setdefault(identity(old), []).append(name)
+        for names in ties.values():
+            given = [name for name in names if name in matches]
+            for name in given[1:]:
+                a, b = matches[given[0]], matches[name]
+                if a.key() != b.key() and not diff({"": a}, {"": b}).equal:
+                    report.mismatched[name] = (
+                        f"differs from {quoted(given[0])} in the checkpoint, and is tied to it in "
+                        "the template"
+                    )
+            if any(name in report.mismatched for name in names):
+                for name in given:
+                    del matches[name]
+                    report.loaded.remove(name)
+            elif given:
+                for name in names:
+                    if name not in matches:
+                        matches[name] = matches[given[0]]
+                        report.missing.remove(name)
+                        report.loaded.append(name)
+
+    def _plan(self) -> None:
+        matches = self._matcher.matches
+        for name, (old, in_place) in self._leaves.items():
+            if isinstance(matches.get(name), Tensor):
+                self._filling.add(name, old, matches[name], in_place)
+        for part in self._parts.values():
+            if part.fits:
+                part.plan(self._filling)
+        if self._in_place:
+            replaced = {n for n, (_, fills) in self._leaves.items() if n in matches and not fills}
+
+            def needs_parent(node: Any, pairs: Pairs) -> bool:
+                return any(needs for _, needs in pairs) and not _can_change(node)
+
+            if _visit(
+                self._tree,
+                lambda name, old: name in replaced and not is_stateful(old),
+                needs_parent,
+                self._is_whole,
+            ):
+                raise TypeError(
+                    f"A {type(self._tree).__name__} cannot be changed, and it holds values that "
+                    "must be replaced. Put it in a dict, or use tk.restore."
+                )
+
+    def _message(self, report: RestoreReport) -> str:
+        advice = (
+            "Adapt it with rename, select or transpose, or pass strict=False to restore the rest."
         )
-        return self._report
+        if self._on_meta:
+            advice = (
+                f"No checkpoint holds the buffers {listed(self._on_meta, 3)}, so they would stay on "
+                "the meta device. Build only the parameters there, as accelerate.init_empty_weights does."
+            )
+        elif report.unused and not report.loaded and self._matcher.root is not None:
+            advice = "If it holds more than this, pick the part with root=. " + advice
+        return f"The checkpoint does not fit the template: {report}\n{advice}"
 
 
-class _MismatchError(Exception):
-    def __init__(self, saved: object, wanted: object) -> None:
-        super().__init__(f"is {saved} in the checkpoint and {wanted} in the template")
+def _can_change(node: Any) -> bool:
+    if is_record(node):
+        return not node.__dataclass_params__.frozen
+    return isinstance(node, (MutableMapping, list)) or hasattr(type(node), "set_value")
 
 
-def _fitted_tensor(old: Any, tensor: Tensor, name: str) -> Any:
-    if not _wants_tensor(old):
-        if tensor.shape or tensor.spec.element is dtypes.UNSUPPORTED:
-            raise _MismatchError(tensor.spec, type(old).__name__)
-        return _fitted_value(old, loading.read(tensor).item(), name)
-    framework = frameworks.owner_of(old)
-    spec = (
-        framework.describe(old, name)
-        if framework
-        else Spec(dtypes.resolve(old.dtype), tuple(old.shape))
-    )
-    if spec.shape != tensor.shape or spec.element.family != tensor.spec.element.family:
-        raise _MismatchError(tensor.spec, spec)
-    return cast(tensor, spec.element, name)
-
-
-def _fitted_value(old: Any, saved: Any, name: str) -> Any:
-    if _wants_tensor(old):
-        if type(saved) in (bool, int, float) and abs(saved) < 1 << 63:
-            return _fitted_tensor(old, InMemory(np.array(saved), name), name)
-    elif isinstance(old, enum.Enum):
-        try:
-            return type(old)(saved)
-        except ValueError:
-            raise _MismatchError(quoted(saved), f"a {type(old).__name__}") from None
-    elif any(isinstance(node, skeleton.Slot) for _, node in skeleton.walk(saved)):
-        raise _MismatchError("a container of tensors", type(old).__name__)
-    elif old is None or saved is None or type(old) is type(saved):
-        return saved
-    elif (isinstance(old, float) and type(saved) is int and abs(saved) <= 1 << 53) or (
-        isinstance(old, type(saved)) and not isinstance(old, bool)
-    ):
-        return type(old)(saved)
-    raise _MismatchError(type(saved).__name__, type(old).__name__)
-
-
-def _like(old: Any, tensor: Tensor) -> Any:
-    """The tensor's values, as the kind of array that `old` is."""
-    if getattr(frameworks.owner_of(old), "name", "") == "torch":
-        return _torch_like(old, tensor)
-    array: Array = loading.read(tensor)
-    if isinstance(old, np.generic):
-        return array[()]
-    jax = sys.modules.get("jax")
-    if jax and isinstance(old, (jax.Array, jax.ShapeDtypeStruct)):
-        return jax.device_put(array, old.sharding)
-    return array
-
-
-def _torch_like(old: Any, tensor: Tensor) -> Any:
-    torch = sys.modules["torch"]
-    device = torch.device("cpu") if old.is_meta else old.device
-    [new] = frameworks.named("torch").tensors(Table.of_tensors({"": tensor}), device)
-    if isinstance(old, torch.nn.Parameter):
-        return torch.nn.Parameter(new, requires_grad=old.requires_grad)
-    return new.requires_grad_(old.requires_grad)
+def _updated(node: Any, pairs: Pairs) -> Any:
+    """`node` with its new children: itself if it can change, and otherwise one like it."""
+    olds = state_children(node) or []
+    changed = [
+        (key, new) for (key, old), (_, new) in zip(olds, pairs, strict=True) if new is not old
+    ]
+    if changed and not _can_change(node):
+        return same_type_as(node, pairs)
+    for key, new in changed:
+        if key is THROUGH:
+            node.set_value(new)  # an nnx Variable
+        elif is_record(node):
+            setattr(node, key, new)
+        else:
+            node[key] = new
+    return node

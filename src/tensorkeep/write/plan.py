@@ -52,6 +52,12 @@ class FilePlan:
         return header.encode(names, specs, metadata)
 
 
+class WithTree(dict[str, Any]):
+    """A tree's tensors by name, and the record of the rest."""
+
+    record: str | None = None
+
+
 def plan(
     tensors: Any,
     metadata: Mapping[str, str] | None,
@@ -62,7 +68,7 @@ def plan(
     """The files, and the aliases among their tensors."""
     if dedup not in _DEDUPS:
         raise ValueError(f"dedup must be 'tied', 'views' or 'none', not {quoted(dedup)}.")
-    tree = None
+    tree = tensors.record if type(tensors) is WithTree else None
     if type(tensors) is not dict and isinstance(tensors, Checkpoint):
         contents = contents_of(tensors)
         metadata = contents.metadata if metadata is None else metadata

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypedDict
 
 from tensorkeep.checkpoint import delivery_of
@@ -32,7 +33,7 @@ class Writable(Protocol):
 
 Destination = PathOrURL | Writable
 # Fills staged files, one for each plan.
-Filler = Callable[[list[FilePlan], list[Location], Meter], None]
+Filler = Callable[[list[Location], Meter], None]
 
 
 class SaveOptions(TypedDict, total=False):
@@ -107,23 +108,43 @@ def save(
     threads: the most threads to use.
     """
     output = destination(dest, max_shard_size, storage_options, stem, variant)
-    if executor is not None and not isinstance(output.target, Location):
+    if (executor, group) != (None, None) and not isinstance(output.target, Location):
         raise ValueError(
-            "Workers cannot write to a file object. Pass a path or a URL, or no executor."
+            "Workers and ranks cannot write to a file object. Pass a path or a URL, or neither "
+            "executor nor group."
         )
+    if executor is not None and group is not None:
+        raise ValueError("With group=, the ranks write the files. Pass no executor.")
+    planner = partial(
+        plan, metadata=metadata, dedup=dedup, checksums=checksums, shard_size=output.shard_size
+    )
     with threading.capped(delivery_of(tensors).threads if threads is None else threads):
-        files, aliases = plan(tensors, metadata, dedup, checksums, output.shard_size)
-        if executor is None and output.shard_size is None:
-            meter = Meter(progress, files[0].size) if progress else None
-            write_file(files[0], output.target, durable, meter)
-            names = [str(output.target)] if isinstance(output.target, Location) else []
-            return SaveResult(names, files[0].size, aliases)
-        from tensorkeep.write import workers
+        if group is not None:
+            from tensorkeep.write import ranks
 
-        def fill(files: list[FilePlan], staged: list[Location], meter: Meter) -> None:
-            workers.fill(files, staged, durable, meter, executor)
+            return ranks.save(tensors, planner, output, durable, progress, group)
+        return write_all(*planner(tensors), output, durable, progress, executor)
 
-        return SaveResult(*publish(files, output, fill, durable, progress), aliases)
+
+def write_all(
+    files: list[FilePlan],
+    aliases: dict[str, str],
+    output: Output,
+    durable: bool,
+    progress: Progress | None,
+    executor: Executor | None,
+) -> SaveResult:
+    if executor is None and output.shard_size is None:
+        meter = Meter(progress, files[0].size) if progress else None
+        write_file(files[0], output.target, durable, meter)
+        names = [str(output.target)] if isinstance(output.target, Location) else []
+        return SaveResult(names, files[0].size, aliases)
+    from tensorkeep.write import workers
+
+    def fill(staged: list[Location], meter: Meter) -> None:
+        workers.fill(files, staged, durable, meter, executor)
+
+    return SaveResult(*publish(files, output, fill, durable, progress), aliases)
 
 
 SAVE_OPTIONS = "\n\n    " + (save.__doc__ or "").partition("a folder.")[2].lstrip()
@@ -147,7 +168,7 @@ def dumps(
 
 
 def to_bytes(file: FilePlan) -> bytes:
-    sink = BytesSink()
+    sink = BytesSink(file.size)
     emit(file, sink)
     return sink.result()
 
@@ -205,7 +226,7 @@ def publish(
         target.check_is_no_folder()
         try:
             staged.stage(target)
-            fill(files, [staged], Meter(progress, total))
+            fill([staged], Meter(progress, total))
             staged.take_mode(target)
             staged.move(target, durable)
         except BaseException:
@@ -228,5 +249,5 @@ def publish(
     if output.stem is None:
         shards.refuse_shadowed(target, naming)
     with target.locked():
-        replacement.run(lambda staged: fill(files, staged, meter))
+        replacement.run(lambda staged: fill(staged, meter))
     return [str(target.child(name)) for name in replacement.names], total

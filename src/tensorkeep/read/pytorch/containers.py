@@ -1,4 +1,4 @@
-"""The two layouts that torch.save writes: a zip archive, and the legacy run of pickles."""
+"""Where the pickle and the storages lie: in a zip archive, a legacy file or a bare pickle."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from tensorkeep.errors import FormatError, UnsupportedError, quoted
 from tensorkeep.format import limits, sniff
 from tensorkeep.format.pickles import Global, Persistent, Unpickler
 from tensorkeep.read.numpy import member_checksum
+from tensorkeep.read.pytorch import script
 from tensorkeep.storage import threads
 from tensorkeep.storage.archive import Member
 from tensorkeep.storage.source import Source, read_ahead, staging
@@ -52,6 +53,9 @@ class Container(NamedTuple):
     big_endian: bool
     # The source that holds a storage, its start there, and how many bytes are really present.
     find: Callable[[Storage], tuple[Source, int, int] | None]
+    pickle: Source  # in which its `Span`s lie
+    steps: int  # that are left for the pickles within it
+    script: script.Classes | None = None
 
 
 def storage_of(reference: Any) -> Storage | None:
@@ -74,23 +78,44 @@ def _is_short(key: str | int) -> bool:
     return (len(key) if isinstance(key, str) else key.bit_length()) <= limits.KEY_LENGTH // 4
 
 
-def find_folder(members: dict[str, Member]) -> str | None:
+def find_folder(members: dict[str, Member]) -> str:
     """The prefix of the archive's members, which torch takes from the file's first name."""
     pickles = [name for name in members if name.rpartition("/")[2] == "data.pkl"]
-    return min(pickles, key=len).removesuffix("data.pkl") if pickles else None
+    return min(pickles, key=len).removesuffix("data.pkl")
 
 
-def _unpickler(source: Source) -> Unpickler:
-    return Unpickler(source.pristine().read, source.size, source.label)
+def _unpickler(source: Source, steps: int = limits.PICKLE_STEPS) -> Unpickler:
+    return Unpickler(source.pristine().read, source.size, source.label, steps)
+
+
+def _check_end(source: Source, end: int, what: str, strict: bool) -> None:
+    if strict and end < source.size:
+        rest = source.read(end, min(source.size - end, sniff.PREFIX_BYTES))
+        raise FormatError(
+            f"{source.label} has {source.size - end:,} bytes after the end of its {what}, which "
+            f"look like {sniff.resemblance(rest)}. Pass strict=False to read the first {what} alone."
+        )
+
+
+def read_bare(source: Source, strict: bool) -> Container:
+    unpickler = _unpickler(source)
+    try:
+        value = unpickler.load()
+    except FormatError:
+        if b"joblib" not in source.read(0, min(source.size, 1 << 16)):
+            raise
+        raise UnsupportedError(
+            f"{source.label} is a joblib file. If you trust it, load it with joblib, and save the "
+            "arrays from there."
+        ) from None
+    if any(map(storage_of, unpickler.persistents)):
+        raise FormatError(f"{source.label} has no tensor data: its folder {sniff.UNPACKED}")
+    _check_end(source, unpickler.position, "pickle", strict)
+    return Container(value, False, lambda storage: None, source, unpickler.steps)
 
 
 def read_zip(source: Source, members: dict[str, Member], verify: bool) -> Container:
     folder = find_folder(members)
-    if f"{folder}constants.pkl" in members:
-        raise UnsupportedError(
-            f"{source.label} is a TorchScript archive, which holds a program. If you trust it, run "
-            "torch.save(torch.jit.load(path).state_dict(), new_path) and open that."
-        )
     if sum(name.endswith("/data.pkl") for name in members) > 1:
         raise FormatError(f"{source.label} holds several PyTorch checkpoints. Zip each one alone.")
     order = members.get(f"{folder}byteorder")
@@ -106,11 +131,14 @@ def read_zip(source: Source, members: dict[str, Member], verify: bool) -> Contai
         member = members.get(f"{folder}data/{storage.key}")
         return (member, 0, member.size) if member else None
 
-    return Container(_unpickler(pickle).load(), word == b"big", find)
+    is_script = f"{folder}constants.pkl" in members
+    classes = script.classes(members, folder, source.label) if is_script else None
+    unpickler = _unpickler(pickle)
+    return Container(unpickler.load(), word == b"big", find, pickle, unpickler.steps, classes)
 
 
-def read_legacy(source: Source, strict: bool) -> Container:
-    unpickler = _unpickler(source)
+def read_legacy(source: Source, strict: bool, steps: int = limits.PICKLE_STEPS) -> Container:
+    unpickler = _unpickler(source, steps)
     magic, version, _, value, keys = (unpickler.load() for _ in range(5))
     if magic != sniff.LEGACY_MAGIC or version != 1001 or type(keys) is not list:
         raise FormatError(
@@ -124,18 +152,12 @@ def read_legacy(source: Source, strict: bool) -> Container:
         if not isinstance(key, (str, int)) or not _is_short(key) or str(key) not in storages:
             shown = quoted(key) if isinstance(key, str) else "with no name"
             raise FormatError(
-                f"{source.label} lists a storage {shown} that no tensor describes. Download "
-                "it again."
+                f"{source.label} lists a storage {shown} that no tensor describes. "
+                "Download it again."
             )
         starts[str(key)] = position + 8
         position += 8 + storages[str(key)].numel * storages[str(key)].itemsize
-    if strict and position < source.size:
-        rest = source.read(position, min(source.size - position, sniff.PREFIX_BYTES))
-        raise FormatError(
-            f"{source.label} has {source.size - position:,} bytes after the end of its PyTorch "
-            f"checkpoint, which look like {sniff.resemblance(rest)}. Pass strict=False to read the "
-            "first checkpoint alone."
-        )
+    _check_end(source, position, "checkpoint", strict)
     counts = [
         (source.pristine(), start - 8, 8) for start in starts.values() if start <= source.size
     ]
@@ -151,4 +173,4 @@ def read_legacy(source: Source, strict: bool) -> Container:
             return None
         return source, start, min(source.size - start, first.numel * first.itemsize)
 
-    return Container(value, False, find)
+    return Container(value, False, find, source, unpickler.steps)

@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorkeep.errors import FormatError
 from tensorkeep.format import limits
-from tensorkeep.format.pickles import Call, Global, Persistent
+from tensorkeep.format.pickles import Call, Global, Persistent, Span
 from tensorkeep.read.pytorch.tensors import Builder, is_torch_tensor, numpy_kind
 from tensorkeep.tensor import loading
 
@@ -97,6 +97,8 @@ class Simplifier:
     def _convert(self, node: Any) -> Any:
         if type(node) in (list, tuple):
             return type(node)(self._all(node))
+        if type(node) is Span:
+            return self._builder.as_bytes(node)
         if type(node) is Global:
             # A dtype, as its name.
             is_token = node.name.startswith("torch.") and node.name.count(".") == 1
@@ -130,6 +132,8 @@ class Simplifier:
                 return f"{kind}:{number}"
             case "builtins.complex", (float(real), float(imaginary)):
                 return complex(real, imaginary)
+            case name, (value, *_) if name.startswith("torch.jit._pickle."):  # a type's tag
+                return self.convert(value)
         data = self._builder.as_bytes(node)
         if data is not None:
             return data
@@ -141,13 +145,9 @@ class Simplifier:
     def _object(self, node: Call) -> Any:
         """An object of a class that we do not know. Its tensors must not be lost with it."""
         fields = self._fields(node.state)
-        # A quantized layer keeps its weights among its other attributes.
-        if {
-            "_parameters",
-            "_buffers",
-            "_modules",
-        } <= fields.keys() and ".quantized." not in node.name:
-            return self._module(fields)
+        module = self._as_module(node, fields)
+        if module is not None:
+            return module
         if not self._holds_tensor(node):
             return Placeholder(node.name)
         if not (node.items or fields or node.elements or node.state):
@@ -175,6 +175,37 @@ class Simplifier:
             elif self._holds_tensor(value):
                 items[f"{key} (attribute)"] = self.convert(value)
         return items
+
+    def _as_module(self, node: Call, fields: dict[str, Any]) -> Module | None:
+        # A quantized layer keeps its weights among its other attributes.
+        if ".quantized." in node.name:
+            return None
+        if node.name in (self._builder.script or ()) and type(node.state) is Call:
+            return self._script_module(node.name, fields)
+        if node.name.endswith(".OptimizedModule") and node.args:  # torch.compile's
+            return Module(_orig_mod=self.convert(node.args[0]))
+        # torch.fx passes a module's attributes as an argument, to the function that rebuilds it.
+        for attributes in (fields, *[self._fields(argument) for argument in node.args[:2]]):
+            if attributes.keys() >= {"_parameters", "_buffers", "_modules"}:
+                return self._module(attributes)
+        return None
+
+    def _script_module(self, name: str, fields: dict[str, Any]) -> Module:
+        classes = self._builder.script or {}
+        state = classes[name]
+        self._spend(len(state or ()))
+        own = [
+            key for key in (fields if state is None else state) if is_torch_tensor(fields.get(key))
+        ]
+        # Also objects that are not modules: quantized weights are packed into such.
+        children = [
+            key
+            for key, value in fields.items()
+            if type(value) is Call
+            and value.name.startswith("__torch__.")
+            and (value.name in classes or self._holds_tensor(value))
+        ]
+        return Module({key: self.convert(fields[key]) for key in [*own, *children]})
 
     def _module(self, fields: dict[str, Any]) -> Module:
         transient = fields.get("_non_persistent_buffers_set")

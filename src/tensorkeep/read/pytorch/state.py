@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tensorkeep.errors import FormatError, quoted
+from tensorkeep.errors import FormatError, UnsupportedError, quoted
 from tensorkeep.format import limits, skeleton
 from tensorkeep.read.formats import Options, Probe, read_source
 from tensorkeep.read.pytorch import containers
 from tensorkeep.read.pytorch.objects import Leaf, Module, Placeholder, Simplifier, past_limit
-from tensorkeep.read.pytorch.tensors import Builder
+from tensorkeep.read.pytorch.tensors import Builder, objects_in
 from tensorkeep.read.subtree import descend
+from tensorkeep.storage.source import Source
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.contents import Contents, Nesting, Origin
 from tensorkeep.tensor.table import Entry, Table
@@ -19,26 +20,59 @@ from tensorkeep.tensor.table import Entry, Table
 
 def read(probe: Probe, options: Options) -> Contents:
     source = probe.source
-    container = (
-        containers.read_zip(source, probe.members, options.verify)
-        if probe.members
-        else containers.read_legacy(source, options.strict)
+    if probe.members:
+        container = containers.read_zip(source, probe.members, options.verify)
+    elif probe.container == "legacy":
+        container = containers.read_legacy(source, options.strict)
+    else:
+        container = containers.read_bare(source, options.strict)
+    tree, entries, has_torch = describe(source, container, options.root)
+    if not entries and not options.root:
+        _check_has_weights(probe, container)
+    # transformers 4 refuses a file without this metadata.
+    metadata = {"format": "pt"} if has_torch or probe.container != "pickle" else {}
+    origin = Origin(read_source, (source, options))
+    contents = Contents(
+        Table.of(entries).aliases_last(), metadata, origin, Nesting(lambda: tree, None)
     )
+    contents.is_rooted = True
+    return contents
+
+
+def describe(
+    source: Source, container: containers.Container, root: tuple[Any, ...], path: str | None = None
+) -> tuple[Any, dict[str, Entry], bool]:
+    """The skeleton and the tensors of the object at `root`, and whether any of them is torch's."""
     builder = Builder(source, container)
-    value = Simplifier(builder, source.label).convert(container.value)
-    for key in options.root:
+    objects = objects_in(container.value)  # as np.save wraps a dict
+    value = Simplifier(builder, source.label).convert(
+        container.value if objects is None else objects
+    )
+    for key in root:
         value = descend(value, key, source.label, _children)
     _measure(value, {}, source.label)
     namer = _Namer(builder, source.label)
-    tree = namer.name(value, None)
+    tree = namer.name(value, path)
     distinct = {tensor.key(): tensor.spec.nbytes for tensor in namer.tensors.values()}
     limits.check_expansion(sum(distinct.values()), source.size, source.label)
-    table = Table.of(namer.entries).aliases_last()
-    origin = Origin(read_source, (source, options))
-    # transformers 4 refuses a file without this metadata.
-    contents = Contents(table, {"format": "pt"}, origin, Nesting(lambda: tree, None))
-    contents.is_rooted = True
-    return contents
+    return tree, namer.entries, builder.has_torch
+
+
+def _check_has_weights(probe: Probe, container: containers.Container) -> None:
+    label = probe.source.label
+    if probe.container == "pickle":
+        is_listing = getattr(container.value, "name", "").endswith("checkpoint.metadata.Metadata")
+        raise FormatError(
+            f"{label} only lists the pieces of a distributed checkpoint. Open its folder."
+            if is_listing
+            else f"{label} is a plain pickle with no tensors or arrays in its dicts and lists. If "
+            "you trust it, load it with the library that made it, and save the arrays from there."
+        )
+    if container.script is not None and any("/constants/" in name for name in probe.members or ()):
+        raise UnsupportedError(
+            f"{label} is a frozen TorchScript module, whose weights are nameless constants of its "
+            "program. Save the module before torch.jit.freeze, or save its state_dict()."
+        )
 
 
 def _children(value: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -93,7 +127,9 @@ class _Namer:
     def name(self, value: Any, path: str | None) -> Any:
         """The skeleton of `value`. Its tensors go into `entries`."""
         if isinstance(value, Leaf):
-            return skeleton.Slot(self._add(value, skeleton.name_at(path)), value.scalar)
+            return skeleton.Slot(
+                self._add(value, skeleton.name_at(path)), "scalar" if value.scalar else "tensor"
+            )
         if isinstance(value, Module):
             return {
                 key: self.name(child, skeleton.join(path, key)) for key, child in _state_dict(value)

@@ -7,20 +7,34 @@ from typing import Any
 from tensorkeep.errors import FormatError, quoted
 from tensorkeep.format import dtypes, limits
 from tensorkeep.format.dtypes import F4, Spec, unpaired
-from tensorkeep.format.pickles import Call, Global, Persistent
+from tensorkeep.format.pickles import Call, Global, Persistent, Span
 from tensorkeep.format.strides import fits
 from tensorkeep.read import numpy
-from tensorkeep.read.pytorch.containers import Container, storage_of
-from tensorkeep.storage.source import Buffer, Source
+from tensorkeep.read.pytorch.containers import Container, Storage, read_legacy, storage_of
+from tensorkeep.storage.source import Buffer, Source, Window
 from tensorkeep.tensor.base import Reindex, Tensor, Unreadable
 from tensorkeep.tensor.checksum import Checksum
+from tensorkeep.tensor.rounding import cast
 from tensorkeep.tensor.stored import CONJ, NEG, SWAP, Stored
 
-_WRAPPERS = (
-    "_rebuild_parameter",
-    "_rebuild_parameter_with_state",
+_WRAPPERS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
+# From a tensor or an array in main memory, and the dtype that it had on its device.
+_FOR_A_DEVICE = (
     "_rebuild_device_tensor_from_cpu_tensor",
+    "_rebuild_device_tensor_from_numpy",
+    "_rebuild_xla_tensor",
 )
+# Early releases pickled these as calls of the class.
+_CLASSES = {
+    "torch.nn.parameter.Parameter",
+    "torch.nn.Parameter",
+    "torch.nn.parameter.Buffer",
+    "torch.autograd.variable.Variable",
+    "torch.autograd.Variable",
+    "torch.Tensor",
+}
+_EMBEDDED = "torch.storage._load_from_bytes"  # a storage as a legacy file, in a bare pickle
+_EMBEDDED_STEPS = 100  # what opening one costs, besides its own opcodes
 _KINDS = {
     "sparse": "is sparse. Save it with to_dense().",
     "qtensor": "is quantized. Save it with dequantize().",
@@ -31,8 +45,29 @@ _KINDS = {
 
 def is_torch_tensor(node: Any) -> bool:
     if type(node) is Call:
-        return node.name.startswith("torch.") and "._rebuild_" in node.name
+        name = node.name
+        if name in _CLASSES:
+            return _inner(node) is not None
+        return name.startswith("torch.") and ("._rebuild_" in name or name == _EMBEDDED)
     return storage_of(node) is not None
+
+
+def _inner(node: Call) -> Any:
+    """What a call of a tensor's class wraps. A state, if it has one, is set last and so counts."""
+    match node.args, node.state:
+        case _, (Persistent(), _, _, _):
+            return Call(Global("torch._utils._rebuild_tensor"), node.state)
+        case (_, (Call() as data, *_)) | ((Call() as data, *_), _):
+            return data
+    return None
+
+
+def objects_in(node: Any) -> Any:
+    """What a numpy array of objects holds: its one object, or a list. None for any other node."""
+    match node:
+        case Call(state=(_, shape, dtype, _, list(values))) if _numpy_dtype(dtype)[1:2] == "O":
+            return values[0] if shape == () and values else values
+    return None
 
 
 def numpy_kind(node: Call) -> str | None:
@@ -62,68 +97,110 @@ def _numpy_dtype(node: Any) -> str:
     return ""
 
 
+def _wrapper_advice(cls: str) -> str:
+    name = cls.rpartition(".")[2]
+    if name == "DTensor":
+        return (
+            "is a DTensor, of which this file holds one rank's piece. Save the model with "
+            "tensorkeep.save(..., group=) or torch.distributed.checkpoint, or save full_tensor()."
+        )
+    return (
+        f"is a {quoted(name)} ({quoted(cls)}), which wraps other tensors in a way that only its "
+        "own code knows. Load it with that library, and save its dequantize() or its inner tensors."
+    )
+
+
 class Builder:
     def __init__(self, source: Source, container: Container) -> None:
         self._source = source
         self._container = container
         self._bytes: dict[tuple[int, str], bytes] = {}
-        self._buffers: dict[int, Buffer] = {}
-        self._checksums: dict[str, Checksum | None] = {}
+        self._buffers: dict[int, Source] = {}
+        self._checksums: dict[Source, Checksum | None] = {}
+        self._embedded: dict[int, Container] = {}
+        self._steps = container.steps
+        self._spans: dict[Span, bytes] = {}
+        self._room = limits.PICKLE_BYTES  # for the spans that must be read after all
+        self.script = container.script
+        self.has_torch = False
 
     def _damaged(self, name: str, problem: str) -> FormatError:
         return FormatError(
-            f"{self._source.label}: tensor {quoted(name)} {problem}. Download or save the "
-            "file again."
+            f"{self._source.label}: tensor {quoted(name)} {problem}. Download or save it again."
         )
 
     def _unreadable(self, name: str, why: str) -> Tensor:
         return Unreadable(f"{self._source.label}: tensor {quoted(name)} {why}")
 
+    def _storage(self, reference: Any, name: str) -> tuple[Storage | None, Container]:
+        if type(reference) is not Call or reference.name != _EMBEDDED:
+            return storage_of(reference), self._container
+        if id(reference) not in self._embedded:
+            file = self._as_source(reference.args[0] if reference.args else None)
+            if file is None:
+                raise self._damaged(name, "has no data")
+            inner = read_legacy(file, True, self._steps - _EMBEDDED_STEPS)
+            self._embedded[id(reference)], self._steps = inner, inner.steps
+        inner = self._embedded[id(reference)]
+        return storage_of(inner.value), inner
+
     def build(self, node: Any, name: str) -> Tensor:
+        tensor, device_dtype = self._build(node, name)
+        target = dtypes.BY_TORCH_NAME.get(str(device_dtype).removeprefix("torch."))
+        if device_dtype is None or isinstance(tensor, Unreadable) or target is tensor.spec.element:
+            return tensor
+        if target and target.bits >= 8 and target.family == tensor.spec.element.family != "complex":
+            return cast(tensor, target, name)  # numpy held bfloat16 as float32
+        return self._unreadable(
+            name, f"is stored as {tensor.spec} for the dtype {quoted(device_dtype)}."
+        )
+
+    def _build(self, node: Any, name: str) -> tuple[Tensor, str | None]:
+        device_dtype = None
         for _ in range(limits.TREE_DEPTH):
-            if type(node) is Persistent:
-                storage = storage_of(node)
-                return self._torch(name, node, 0, (storage.length if storage else 0,), (1,))
-            if type(node) is not Call:
-                break
-            if numpy_kind(node):
-                return self._numpy(node, name)
-            function = node.name.rpartition(".")[2]
-            match function, node.args:
-                case "_rebuild_tensor" | "_rebuild_tensor_v2", (
-                    data,
-                    offset,
-                    shape,
-                    strides,
-                    *rest,
-                ):
-                    return self._torch(name, data, offset, shape, strides, None, *rest[2:3])
-                case "_rebuild_tensor_v3", (
-                    data,
-                    offset,
-                    shape,
-                    strides,
-                    _,
-                    _,
-                    Global() as dtype,
-                    *rest,
-                ):
-                    return self._torch(name, data, offset, shape, strides, dtype, *rest[:1])
+            function = node.name.rpartition(".")[2] if type(node) is Call else None
+            match function, getattr(node, "args", None):
                 case "_rebuild_from_type_v2" | "_rebuild_from_type", (inner, _, tuple(args), _):
                     node = Call(inner, args)
                 case _, (inner, *_) if function in _WRAPPERS:
                     node = inner
-                case _ if function.startswith("_rebuild_tensor"):
-                    break
+                case _, (inner, Global() as dtype, *_) if function in _FOR_A_DEVICE:
+                    node, device_dtype = inner, dtype.name
+                case _ if function and node.name in _CLASSES:
+                    node = _inner(node)
                 case _:
-                    why = [text for word, text in _KINDS.items() if word in function]
-                    return self._unreadable(
-                        name,
-                        why[0]
-                        if why
-                        else f"is made by {quoted(node.name)}, which only torch can run.",
-                    )
+                    return self._unwrapped(node, name), device_dtype
         raise self._damaged(name, "is not described as torch describes one")
+
+    def _unwrapped(self, node: Any, name: str) -> Tensor:
+        if type(node) is Call and numpy_kind(node):
+            return self._numpy(node, name)
+        self.has_torch = True
+        if type(node) is Persistent or (type(node) is Call and node.name == _EMBEDDED):
+            storage = self._storage(node, name)[0]
+            return self._torch(name, node, 0, (storage.length if storage else 0,), (1,))
+        function = node.name.rpartition(".")[2] if type(node) is Call else "_rebuild_tensor"
+        match function, getattr(node, "args", None):
+            case "_rebuild_tensor" | "_rebuild_tensor_v2", (data, offset, shape, strides, *rest):
+                return self._torch(name, data, offset, shape, strides, None, *rest[2:3])
+            case "_rebuild_tensor_v3", (
+                data,
+                offset,
+                shape,
+                strides,
+                _,
+                _,
+                Global() as dtype,
+                *rest,
+            ):
+                return self._torch(name, data, offset, shape, strides, dtype, *rest[:1])
+            case "_rebuild_wrapper_subclass", (Global(name=cls), *_):
+                return self._unreadable(name, _wrapper_advice(cls))
+            case _ if function.startswith("_rebuild_tensor"):
+                raise self._damaged(name, "is not described as torch describes one")
+        why = [text for word, text in _KINDS.items() if word in function]
+        unknown = f"is made by {quoted(node.name)}, which only torch can run."
+        return self._unreadable(name, why[0] if why else unknown)
 
     def _torch(
         self,
@@ -135,7 +212,7 @@ class Builder:
         declared: Global | None = None,
         flags: Any = None,
     ) -> Tensor:
-        storage = storage_of(reference)
+        storage, container = self._storage(reference, name)
         if storage is None:
             raise self._damaged(name, "refers to no storage of a known type")
         torch_name = declared.name.removeprefix("torch.") if declared else storage.dtype
@@ -144,7 +221,7 @@ class Builder:
             return self._unreadable(
                 name, f"has the dtype {quoted(torch_name)}, which safetensors cannot hold."
             )
-        found = self._container.find(storage)
+        found = container.find(storage)
         if found is None:
             raise self._damaged(
                 name, f"is in the storage {quoted(storage.key)}, which is missing or cut short"
@@ -175,8 +252,8 @@ class Builder:
                 unpaired(F4, shape),
                 (*[s * 2 for s in strides[:-1]], 1),
             )
-        if storage.key not in self._checksums:
-            self._checksums[storage.key] = numpy.member_checksum(source, name)
+        if source not in self._checksums:
+            self._checksums[source] = numpy.member_checksum(source, name)
         start += storage.first * storage.itemsize
         adjustments = self._adjustments(name, dtype, flags)
         return Stored(
@@ -186,7 +263,7 @@ class Builder:
             offset,
             tuple(strides),
             adjustments,
-            self._checksums[storage.key],
+            self._checksums[source],
         )
 
     def _adjustments(self, name: str, dtype: dtypes.DType, flags: Any) -> int:
@@ -217,7 +294,7 @@ class Builder:
                 pass
             case _:
                 raise self._damaged(name, "is not described as numpy describes an array")
-        typestr, content = _numpy_dtype(dtype), self.as_bytes(data, python2=True)
+        typestr, content = _numpy_dtype(dtype), self._as_source(data)
         own = numpy.dtype_of(typestr)
         # ml_dtypes' F4 and F6 take a byte each here, unlike those in any file.
         if own is None or own.bits < 8:
@@ -228,14 +305,11 @@ class Builder:
         if problem or content is None:
             raise self._damaged(name, problem or "has no data")
         spec = Spec(own, tuple(shape))
-        if spec.nbytes != len(content):
+        if spec.nbytes != content.size:
             raise self._damaged(
-                name, f"is {spec}, which takes {spec.nbytes:,} bytes, and has {len(content):,}"
+                name, f"is {spec}, which takes {spec.nbytes:,} bytes, and has {content.size:,}"
             )
-        buffer = self._buffers.setdefault(
-            id(content), Buffer(content, self._source.mode, self._source.label)
-        )
-        tensor = numpy.stored(buffer, 0, spec, typestr, bool(fortran))
+        tensor = numpy.stored(content, 0, spec, typestr, bool(fortran))
         if axes is None:
             return tensor
         if (
@@ -247,12 +321,38 @@ class Builder:
             raise self._damaged(name, "has an order of axes that makes no sense")
         return tensor.reindex(Reindex.of(spec.shape, axes=axes))
 
+    def _as_source(self, node: Any) -> Source | None:
+        """The bytes that `node` spells, as a source. The same bytes give the same one."""
+        if type(node) is Call and node.name == "builtins.bytearray" and node.args:
+            node = node.args[0]
+        if type(node) is Span:
+            span = Window(self._container.pickle, node.offset, node.size)
+            return self._buffers.setdefault(id(node), span)
+        content = self.as_bytes(node, python2=True)
+        if content is None:
+            return None
+        buffer = Buffer(content, self._source.mode, self._source.label)
+        return self._buffers.setdefault(id(content), buffer)
+
+    def _read(self, span: Span) -> bytes:
+        if span not in self._spans:
+            self._room -= span.size
+            if self._room < 0:
+                raise FormatError(
+                    f"{self._source.label} holds plain bytes past the limit of "
+                    f"{limits.PICKLE_BYTES:,}. If you trust the file, save its weights alone."
+                )
+            self._spans[span] = self._container.pickle.read(span.offset, span.size)
+        return self._spans[span]
+
     def as_bytes(self, node: Any, python2: bool = False) -> bytes | None:
         """The bytes that `node` spells. Protocol 2 has none, and writes a call to encode them."""
         for _ in range(2):
             match node:
                 case bytes():
                     return node
+                case Span():
+                    return self._read(node)
                 case str() if python2:
                     return self._encoded(node, "utf-8")
                 case Call(name="_codecs.encode", args=(str(text), "latin1")):

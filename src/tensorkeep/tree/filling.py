@@ -1,0 +1,142 @@
+"""Making and filling a caller's tensors, with one transfer for all of each framework's."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from tensorkeep import frameworks
+from tensorkeep.errors import quoted
+from tensorkeep.format.dtypes import Array
+from tensorkeep.tensor import loading
+from tensorkeep.tensor.base import Tensor
+from tensorkeep.tensor.table import Table
+from tensorkeep.tensor.transfer import transfer
+from tensorkeep.tree.matching import identity
+from tensorkeep.tree.nodes import is_key
+
+
+def can_be_filled(old: Any) -> bool:
+    if isinstance(old, np.ndarray):
+        return bool(old.flags.writeable)
+    return getattr(frameworks.owner_of(old), "name", "jax") != "jax"
+
+
+def _is_jax(old: Any) -> bool:
+    jax = sys.modules.get("jax")
+    return bool(jax and isinstance(old, (jax.Array, jax.ShapeDtypeStruct)))
+
+
+class Filling:
+    """Is told of each tensor first, which changes nothing. `run` then gives them by name."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._wanted: dict[Hashable, tuple[str, Any, Tensor, bool]] = {}
+        self._keys: dict[str, Hashable] = {}
+
+    def add(
+        self, name: str, old: Any, tensor: Tensor, in_place: bool, may_tie: bool = True
+    ) -> None:
+        """A tensor like `old`, or with `in_place`, `old` itself."""
+        key: Hashable = name
+        if _is_jax(old):  # it cannot change, so sharing shows nowhere
+            key = tensor.key(), str(old.sharding), str(old.dtype)
+            frameworks.named("jax").check(Table.of_tensors({name: tensor}))
+        elif framework := frameworks.owner_of(old):
+            piece, _ = framework.local(old, name)
+            if in_place and framework.name == "torch" and not old.is_meta:
+                _check_has_room(piece, name)
+        if may_tie and not _is_jax(old):
+            # Only what the caller has tied is tied, however the file stores it.
+            key = (
+                identity(old),
+                id(old) if getattr(old, "is_meta", False) and in_place else None,
+                in_place or (tensor.key(), type(old)),
+            )
+        self._keys[name] = key
+        self._wanted.setdefault(key, (name, old, tensor, in_place))
+
+    def run(self) -> dict[str, Any]:
+        made: dict[Hashable, Any] = {}
+        groups: dict[Any, dict[Hashable, tuple[str, Any, Tensor, bool]]] = {}
+        for key, wanted in self._wanted.items():
+            old = wanted[1]
+            group = "jax" if _is_jax(old) else frameworks.owner_of(old)
+            groups.setdefault(group, {})[key] = wanted
+        for group, own in groups.items():
+            make = self._numpy if group is None else self._jax if group == "jax" else self._mutable
+            made.update(zip(own, make(list(own.values())), strict=True))
+        return {name: made[key] for name, key in self._keys.items()}
+
+    def _numpy(self, wanted: list[tuple[str, Any, Tensor, bool]]) -> list[Any]:
+        arrays: list[Array] = [
+            np.asarray(old)
+            if in_place and old.flags.c_contiguous and old.dtype.isnative
+            else np.empty(tensor.shape, tensor.dtype)
+            for _, old, tensor, in_place in wanted
+        ]
+        table = Table.of_tensors({name: tensor for name, _, tensor, _ in wanted})
+        transfer(table, loading.IntoArrays(arrays))
+        values = []
+        for array, (_, old, _, in_place) in zip(arrays, wanted, strict=True):
+            if in_place and not np.may_share_memory(array, old):
+                old[...] = array
+            values.append(old if in_place else array[()] if isinstance(old, np.generic) else array)
+        return values
+
+    def _jax(self, wanted: list[tuple[str, Any, Tensor, bool]]) -> list[Any]:
+        jax, framework = sys.modules["jax"], frameworks.named("jax")
+        tensors: dict[Any, dict[str, Tensor]] = {}
+        for name, old, tensor, _ in wanted:
+            # An array that jax was free to move stays so.
+            place = old.sharding if getattr(old, "committed", True) and not is_key(old) else None
+            if isinstance(place, jax.sharding.NamedSharding) and not isinstance(
+                place.mesh, jax.sharding.Mesh
+            ):
+                place = None
+            tensors.setdefault(place, {})[name] = tensor
+        made = {}
+        for place, own in tensors.items():
+            device = framework.device(self._device) if place is None else place
+            made.update(zip(own, framework.tensors(Table.of_tensors(own), device), strict=True))
+        for name, old, _, _ in wanted:
+            if is_key(old):
+                made[name] = jax.random.wrap_key_data(made[name], impl=old.dtype._impl)
+                if old.sharding is not None and getattr(old, "committed", True):
+                    made[name] = jax.device_put(made[name], old.sharding)
+        return [made[name] for name, *_ in wanted]
+
+    def _mutable(self, wanted: list[tuple[str, Any, Tensor, bool]]) -> list[Any]:
+        framework: Any = frameworks.owner_of(wanted[0][1])
+        values, pieces, tensors = [], [], {}
+        for name, old, tensor, in_place in wanted:
+            is_there = in_place and not getattr(old, "is_meta", False)
+            values.append(old if is_there else framework.blank(old, tensor.spec, self._device))
+            piece, region = framework.local(values[-1], name)
+            if region is None or 0 not in region.shape:
+                pieces.append(piece)
+                tensors[name] = tensor if region is None else tensor.reindex(region)
+        framework.fill(Table.of_tensors(tensors), pieces)
+        del pieces, piece
+        for i, (_, old, _, in_place) in enumerate(wanted if framework.name == "torch" else ()):
+            if not in_place:
+                values[i] = framework.dressed(values[i], old)
+            elif values[i] is not old:
+                new, values[i] = values[i], old
+                framework.become(old, new)
+        return values
+
+
+def _check_has_room(value: Any, name: str) -> None:
+    from tensorkeep.frameworks.torch import check_storage
+
+    check_storage(value, name)
+    if any(n > 1 and not s for n, s in zip(value.shape, value.stride(), strict=True)):
+        raise ValueError(
+            f"Tensor {quoted(name)} is expanded, so its elements share memory and cannot each take "
+            "a value. Make it contiguous() first."
+        )
