@@ -11,6 +11,8 @@ from tensorkeep.tensor.table import TensorInfo
 
 # Imported on first use, so that a program that only loads starts sooner.
 _LATER = {
+    "tools.combine": ("combine",),
+    "tools.update": ("update",),
     "tools.diff": ("Change", "Diff", "diff"),
     "tools.merge": ("merge",),
     "tools.metadata": ("set_metadata",),
@@ -26,9 +28,11 @@ _LATER = {
 
 if _typing.TYPE_CHECKING:
     from tensorkeep import adapters
+    from tensorkeep.tools.combine import combine
     from tensorkeep.tools.diff import Change, Diff, diff
     from tensorkeep.tools.merge import merge
     from tensorkeep.tools.metadata import set_metadata
+    from tensorkeep.tools.update import update
     from tensorkeep.tools.verify import Verification, verify
     from tensorkeep.tree.background import BackgroundSaver
     from tensorkeep.tree.files import load_tree, save_tree
@@ -72,6 +76,7 @@ __all__ = [
     "Verification",
     "Writer",
     "adapters",
+    "combine",
     "diff",
     "dumps",
     "flatten",
@@ -86,5 +91,6 @@ __all__ = [
     "save_tree",
     "set_metadata",
     "unflatten",
+    "update",
     "verify",
 ]

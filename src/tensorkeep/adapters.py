@@ -1,19 +1,25 @@
-"""Adapters between the weight layouts of PyTorch, flax, keras and burn."""
+"""Adapters: between the weight layouts of PyTorch, flax, keras and burn, and for LoRA."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
-from tensorkeep.checkpoint import Checkpoint, transformed
-from tensorkeep.errors import listed, quoted
+from tensorkeep.checkpoint import Checkpoint, contents_of, transformed
+from tensorkeep.errors import advice, listed, quoted, warn
+from tensorkeep.lora import files as lora_files
+from tensorkeep.lora import placing
+from tensorkeep.read.opener import Openable, open_contents
+from tensorkeep.storage.beside import read_config
 from tensorkeep.tensor.base import Reindex, Tensor
+from tensorkeep.tensor.contents import Contents
 from tensorkeep.tensor.table import Entries, Entry, Table
 from tensorkeep.transform.choice import compiled
 
-__all__ = ["kinds_of", "layout"]
+__all__ = ["kinds_of", "layout", "lora"]
 
 
 class _Form(NamedTuple):
@@ -79,6 +85,38 @@ def layout(
     return partial(_apply, _FRAMEWORKS.index(source), _FRAMEWORKS.index(target), rules)
 
 
+def lora(source: Openable, *, scale: float = 1.0) -> Callable[[Checkpoint[Any]], Checkpoint[Any]]:
+    """An adapter that merges a LoRA into the weights that it was trained on.
+
+    source: a peft folder, or a kohya or diffusers file.
+    scale: multiplies the update, on top of the adapter's own alpha.
+    """
+    if not math.isfinite(scale):
+        raise ValueError(f"scale must be a finite number, not {scale}.")
+    contents = open_contents(source)
+    config = read_config(contents.file, lora_files.CONFIG_FILE)
+    lora_files.read(contents, config)  # so that what is wrong with it shows now
+    return partial(_with_lora, contents, config, float(scale))
+
+
+def _with_lora(
+    adapter: Contents, config: dict[str, Any] | None, scale: float, checkpoint: Checkpoint[Any]
+) -> Checkpoint[Any]:
+    base = contents_of(checkpoint)
+    settings = read_config(base.file, "config.json") or {}
+    may_be_tied = settings.get("tie_word_embeddings") is not False
+    result = transformed(checkpoint, _merged, adapter, config, scale, may_be_tied)
+    for message in placing.tie_warnings(base.table, contents_of(result).table, may_be_tied):
+        warn(message)
+    return result
+
+
+def _merged(
+    base: Table, adapter: Contents, config: dict[str, Any] | None, scale: float, may_be_tied: bool
+) -> Table:
+    return placing.apply(base, lora_files.read(adapter, config), scale, may_be_tied)
+
+
 def kinds_of(torch_module: Any) -> dict[str, str]:
     """`kinds` for `layout`, from the names of a live module's classes and their bases."""
     kinds = {}
@@ -120,9 +158,10 @@ def _convert(entries: Table, source: int, target: int, rules: _Rules) -> Table:
                 uncovered.append(name)
     if uncovered:
         raise ValueError(
-            "A shape cannot tell a linear layer from an embedding, and no rule in kinds= "
-            f"covers these weights: {listed(uncovered, len(uncovered))}. Give each one's module a "
-            f"kind: {listed(_KINDS)}."
+            "A shape cannot tell a linear layer from an embedding, and no rule in "
+            f"{advice('kinds=', '--kind')} covers these weights: "
+            f"{advice(listed(uncovered, len(uncovered)), listed(uncovered))}. Give each one's "
+            f"module a kind: {listed(_KINDS)}."
         )
     return entries.replace(changes)
 

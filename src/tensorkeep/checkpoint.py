@@ -204,9 +204,29 @@ class Checkpoint(Mapping[str, T]):
         if floats is None and ints is None:
             raise TypeError("cast needs a dtype for floats, for ints, or for both.")
         targets = values.cast_target(floats, "float"), values.cast_target(ints, "int")
-        return self._then(
-            values.cast, *targets, choose_some(self._table, where), overflow == "saturate"
-        )
+        choice = choose_some(self._table, where)
+        result = self._then(values.cast, *targets, choice, overflow == "saturate")
+        values.warn_of_scales(self._table, result._table)
+        return result
+
+    def dequantize(
+        self, dtype: DTypeLike = "bfloat16", *, config: Mapping[str, Any] | None = None
+    ) -> Checkpoint[T]:
+        """Replace each quantised weight and its scales by one plain tensor.
+
+        `config` is the contents of config.json. By default that is read from beside the source.
+        """
+        from tensorkeep.quantized import schemes
+        from tensorkeep.storage.beside import read_config
+
+        target = dtypes.resolve(dtype)
+        if target.family != "float" or target.bits < 16:
+            raise ValueError(f"dequantize gives floats of 16 bits or more, not {target.name}.")
+        if config is None:
+            config = read_config(contents_of(self).file, "config.json")
+        elif not isinstance(config, Mapping):
+            raise TypeError(f"config is the contents of config.json, not {quoted(config)}.")
+        return self._then(schemes.dequantize, schemes.quantization_of(config), target)
 
     def transpose(self, where: Where, axes: Iterable[int] | None = None) -> Checkpoint[T]:
         """Reorder the axes of the chosen tensors, as `np.transpose` does."""

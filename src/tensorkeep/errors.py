@@ -6,7 +6,8 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, Literal
 
 
 class Error(Exception):
@@ -34,6 +35,36 @@ class RestoreError(Error):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.args[0], self.report)
+
+
+Audience = Literal["library", "command line", "drop-in"]
+_audience: ContextVar[Audience] = ContextVar("tensorkeep audience", default="library")
+
+
+class addressing:
+    """Within the block, advice is for this audience."""
+
+    def __init__(self, audience: Audience) -> None:
+        self._audience = audience
+
+    def __enter__(self) -> None:
+        self._token = _audience.set(self._audience)
+
+    def __exit__(self, *exception: object) -> None:
+        _audience.reset(self._token)
+
+
+def advice(library: str, command_line: str, drop_in: str | None = None) -> str:
+    """A part of a message, in the terms of whoever is to act on it."""
+    forms = {"command line": command_line, "drop-in": library if drop_in is None else drop_in}
+    return forms.get(_audience.get(), library)
+
+
+def not_strict(then: str) -> str:
+    return (
+        advice("Pass strict=False", "Pass --repair", "Use tensorkeep.load(path, strict=False)")
+        + f" {then}."
+    )
 
 
 def printable(text: str) -> str:

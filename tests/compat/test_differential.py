@@ -1,6 +1,8 @@
 """Each expression runs against the installed package and against ours. The outcomes must match."""
 
+import errno
 import importlib
+import os
 import warnings
 from types import SimpleNamespace
 
@@ -31,7 +33,7 @@ TENSORS = {
 }
 
 INDICES = """
-0; -1; 5; -5; 0:1; 0:9; 9:; 2:; -1:; :-1; ::2; ::-1; ::0; ...; ...,1; ...,1:5; 0,...,1:3; None;
+0; -1; 5; -5; 0:1; 0:9; 9:; 2:; ::2; ::-1; ::0; ...; ...,1; ...,1:5; 0,...,1:3; None;
 0,0,0; 0,0,0,0; :,:,:,:; [0,1]; []; (); 1.0; True; np.int64(1); :,1:3,::2; ...,...; 0:0
 """
 OPENERS = ["S.safe_open(f, 'np')", "S.safe_open(f, 'pt')", "S.safe_open(f, 'pt', backend='pread')"]
@@ -71,7 +73,13 @@ T.storage_size(T.load_file(f)['w']); repr(spec(S));
 spec(S, shape=[-1]); spec(S, shape=[1.0]); S.serialize({'a': spec(S)}, metadata={'k': 'v'});
 S.serialize({'a': spec(S, data_len=4)}); S.serialize({'a': {}});
 S.serialize({'a': spec(S, dtype='float4_e2m1fn_x2', shape=[2, 12])});
-(S.serialize_file({'a': spec(S)}, out), out.read_bytes())
+(S.serialize_file({'a': spec(S)}, out), out.read_bytes()); T._getdtype('BF16'); T._getdtype('x');
+[T._TYPES[code] for code in ('F8_E4M3', 'U16', 'BOOL')]; N._getdtype('F16'); T._to_ndarray(t)[0];
+T._is_complete(t); T._is_complete(t[1]); S._safetensors_rust.SafetensorError is S.SafetensorError;
+sorted(map(sorted, T._find_shared_tensors({'a': t, 'b': t[1], 'c': t + 1})));
+dict(T._remove_duplicate_names({'a': t, 'b': t, 'c': t[1]}));
+dict(T._remove_duplicate_names({'a': t, 'b': t}, preferred_names=['b']));
+dict(T._remove_duplicate_names({'a': t, 'b': t}, discard_names=['a']))
 """
 
 
@@ -278,3 +286,31 @@ def test_where_the_reference_is_wrong_we_are_right(packages, torch, path):
         ours.N.save(masked)
     with pytest.raises(compat.SafetensorError, match="__metadata__"):
         ours.N.save({"__metadata__": W})
+
+
+@pytest.mark.parametrize("index", [np.s_[-1:], np.s_[:, :-1], np.s_[..., -3:-1], np.s_[-9:]])
+def test_negative_slice_bounds_give_values(path, index):
+    tk.save({"w": CUBE}, path)
+    with compat.safe_open(path, "np") as file:
+        part = file.get_slice("w")
+    assert_same(part[index], CUBE[index])
+
+
+def test_advice_is_for_a_caller_of_the_drop_in(path, monkeypatch):
+    from tensorkeep.compat.numpy import load, save_file
+
+    with pytest.raises(compat.SafetensorError, match=r"Use tensorkeep\.load\(path, strict=False"):
+        load(tk.dumps({"w": W}) + b"x")
+    with pytest.raises(compat.SafetensorError, match=r"Name a file in it: "):
+        save_file({"w": W}, path.parent)
+    save_file({"w": W}, path)
+
+    def refuse(*paths):
+        raise OSError(errno.ENOSYS, "no rename")
+
+    monkeypatch.setattr(os, "replace", refuse)
+    with pytest.raises(compat.SafetensorError, match="or remove the old file first"):
+        save_file({"w": -W}, path)
+    path.unlink()
+    save_file({"w": -W}, path)
+    assert_same(tk.load(path), {"w": -W})

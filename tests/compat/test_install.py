@@ -1,4 +1,5 @@
 import importlib.util
+from pathlib import Path
 
 import pytest
 from support import run_python
@@ -15,7 +16,8 @@ def test_install_works_whether_or_not_the_real_package_is_there():
         assert safetensors is tensorkeep.compat
         assert save is sys.modules["tensorkeep.compat.numpy"].save
         assert importlib.util.find_spec("safetensors")
-        assert not [m for m in sys.modules if "_rust" in m]
+        from safetensors._safetensors_rust import SafetensorError
+        assert SafetensorError is tensorkeep.compat.SafetensorError
         print(importlib.metadata.version("safetensors"), load(save({"a": np.arange(2)}))["a"])
     """
     assert run_python(code) == "0.8.0 [0 1]\n"
@@ -86,3 +88,38 @@ def test_the_other_frameworks_match_the_reference(framework, path):
         print(open(path, "rb").read() == half)
     """
     assert run_python(code, framework, path).endswith("True\n")
+
+
+def test_torchs_own_reader_and_consolidation_run_on_the_layer(torch, tmp_path):
+    code = """
+        import os, sys, tensorkeep as tk, tensorkeep.compat
+        tensorkeep.compat.install()
+        import torch, torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint._consolidate_hf_safetensors import (
+            consolidate_safetensors_files,
+        )
+        os.chdir(sys.argv[1]); os.mkdir("whole")
+        state = {"a": torch.randn(4, 3), "b": torch.randn(2).bfloat16()}
+        writer = dcp.HuggingFaceStorageWriter("parts", save_distributed=True)
+        dcp.save(state, storage_writer=writer, no_dist=True)
+        consolidate_safetensors_files("parts", "whole", dict.fromkeys(state, 1))
+        loaded = {name: value * 0 for name, value in state.items()}
+        dcp.load(loaded, storage_reader=dcp.HuggingFaceStorageReader("whole"), no_dist=True)
+        print(tk.diff(loaded, state).equal, tk.diff("whole", state).equal)
+    """
+    assert run_python(code, tmp_path) == "True True\n"
+
+
+def test_the_stand_in_package_reaches_spawned_workers(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "drop-in"))
+    (script := tmp_path / "main.py").write_text(
+        "import multiprocessing\n"
+        "def where():\n"
+        "    from safetensors.numpy import save_file\n"
+        "    return save_file.__module__\n"
+        "if __name__ == '__main__':\n"
+        "    with multiprocessing.get_context('spawn').Pool(1) as pool:\n"
+        "        print(where(), pool.apply(where))\n"
+    )
+    code = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
+    assert run_python(code, script).split() == ["tensorkeep.compat.numpy"] * 2

@@ -3,23 +3,34 @@
 from __future__ import annotations
 
 import argparse
-import errno
 import os
+import re
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import tensorkeep as tk
 from tensorkeep.checkpoint import contents_of
 from tensorkeep.cli import sources
+from tensorkeep.cli.side_files import SideFiles
 from tensorkeep.cli.terminal import progress_bar, say, say_table
 from tensorkeep.display.outline import counted, human_size
-from tensorkeep.errors import listed, quoted
-from tensorkeep.format import index, skeleton
+from tensorkeep.errors import listed, redacted
+from tensorkeep.format import dtypes, index, skeleton
+from tensorkeep.format.dtypes import Array
+from tensorkeep.lora.placing import HEAD, untied
+from tensorkeep.storage import atomic
 from tensorkeep.storage.local import locate
+from tensorkeep.storage.location import Location
 from tensorkeep.write.plan import plan, shard_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="+", metavar="SRC", help=sources.HELP)
-    parser.add_argument("dest", metavar="DEST", help="a file, or with --max-shard-size a folder")
+    parser.add_argument(
+        "dest", metavar="DEST", help="a file, or with --max-shard-size or --copy-files a folder"
+    )
     add = parser.add_argument
     sources.add_arguments(parser)
     add(
@@ -31,6 +42,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "changes, applied in this order; patterns are regular expressions"
     ).add_argument
+    add(
+        "--dequantize",
+        nargs="?",
+        const="bfloat16",
+        metavar="DTYPE",
+        help="make quantised weights plain, as bfloat16 unless DTYPE is given",
+    )
+    add(
+        "--average", action="store_true", help="take the mean of the sources, and do not merge them"
+    )
+    add(
+        "--lora",
+        action="append",
+        default=[],
+        metavar="PATH[:SCALE]",
+        help="merge a peft folder, or a kohya or diffusers file; repeatable",
+    )
     add(
         "--select",
         action="append",
@@ -75,6 +103,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="which shared tensors to store once (default tied)",
     )
     add("--checksums", action="store_true", help="record a SHA-256 of each tensor")
+    add(
+        "--copy-files",
+        action="store_true",
+        help="carry the first source's config and tokenizer along",
+    )
     add("--dry-run", action="store_true", help="list the old and new names, and write nothing")
     add("--force", action="store_true", help="overwrite DEST")
 
@@ -90,41 +123,96 @@ def run(args: argparse.Namespace) -> int:
             ".safetensors."
         )
     shard_size = shard_bytes(args.max_shard_size)
+    if args.copy_files and not args.dest.lower().endswith(".safetensors"):
+        shard_size = shard_size or sys.maxsize
     naming = index.Naming.checked(args.stem, args.variant) if shard_size else None
     if not args.force and not args.dry_run:
         _refuse_overwrite(args.dest, naming)
     opened = sources.open_all(args.sources, args)
-    merged = opened[0] if len(opened) == 1 else tk.merge(*opened, on_conflict=args.on_conflict)
-    result = _transformed(merged, args)
+    merged = _joined(opened, args)
+    adapted = merged.adapt(*[_lora(argument) for argument in args.lora])
+    result = _transformed(adapted, args)
+    folder = locate(args.dest) if naming else locate(args.dest).parent()
+    side_files = _side_files(merged, adapted, folder, args) if args.copy_files else None
     if args.dry_run:
         plan(result, None, args.dedup, args.checksums, shard_size)  # fails where the save would
         _list_changes(merged, result)
     else:
-        with progress_bar("writing") as report:
-            saved = tk.save(
-                result,
-                args.dest,
-                dedup=args.dedup,
-                max_shard_size=shard_size,
-                checksums=args.checksums,
-                progress=report,
-                stem=args.stem if naming else None,
-                variant=args.variant if naming else None,
-            )
-        say(
-            f"Wrote {counted(len(result), 'tensor')} to {args.dest}: "
-            f"{counted(len(saved.files), 'file')}, {human_size(saved.nbytes)}."
-        )
-        if saved.aliases:
-            say(
-                "Stored as aliases, which other libraries do not see (--dedup none writes "
-                f"them): {listed(saved.aliases, 5)}."
-            )
+        _write(result, shard_size, args)
+        if side_files:
+            side_files.copy_to(folder)
+            say(f"Carried along: {listed(side_files.names)}.")
     kept = contents_of(result).nesting
     for name, checkpoint in zip(args.sources, opened, strict=True):
         if not (kept and kept.record) and (values := _plain_values(checkpoint)):
-            say(f"Left out of {name}, as they are not tensors: {listed(values, 50)}.")
+            say(f"Left out of {redacted(name)}, as they are not tensors: {listed(values)}.")
     return 0
+
+
+def _joined(opened: list[tk.Checkpoint], args: argparse.Namespace) -> tk.Checkpoint:
+    if args.dequantize:
+        opened = [checkpoint.dequantize(args.dequantize) for checkpoint in opened]
+    if args.average:
+        return tk.combine(_mean, *opened)
+    return opened[0] if len(opened) == 1 else tk.merge(*opened, on_conflict=args.on_conflict)
+
+
+def _mean(first: Array, *others: Array) -> Array:
+    for other in others:
+        first += other
+    first /= 1 + len(others)
+    return first
+
+
+def _lora(argument: str) -> Callable[[tk.Checkpoint], tk.Checkpoint]:
+    found = re.fullmatch(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)", argument)
+    if found is None or os.path.exists(argument):
+        return tk.adapters.lora(argument)
+    return tk.adapters.lora(found[1], scale=float(found[2]))
+
+
+def _side_files(
+    base: tk.Checkpoint, adapted: tk.Checkpoint, folder: Location, args: argparse.Namespace
+) -> SideFiles:
+    before, after = contents_of(base), contents_of(adapted)
+    if before.file is None:
+        raise ValueError("--copy-files needs a first source that lies in a folder.")
+    changes: dict[str, Any] = {}
+    is_plain = bool(args.dequantize)
+    if dtype := args.cast or args.dequantize:
+        changes["dtype"] = dtypes.resolve(dtype).name
+    if any(name.endswith(HEAD) for names in untied(before.table, after.table) for name in names):
+        changes["tie_word_embeddings"] = False
+    side_files = SideFiles(before.file, changes, is_plain)
+    with suppress(FileNotFoundError):
+        if not args.force and (taken := set(side_files.names).intersection(folder.names())):
+            raise ValueError(
+                f"{folder.label or '.'} holds {listed(sorted(taken))} already. Pass --force to overwrite them."
+            )
+    return side_files
+
+
+def _write(result: tk.Checkpoint, shard_size: int | None, args: argparse.Namespace) -> None:
+    with progress_bar("writing") as report:
+        saved = tk.save(
+            result,
+            args.dest,
+            dedup=args.dedup,
+            max_shard_size=shard_size,
+            checksums=args.checksums,
+            progress=report,
+            stem=args.stem if shard_size else None,
+            variant=args.variant if shard_size else None,
+        )
+    say(
+        f"Wrote {counted(len(result), 'tensor')} to {redacted(args.dest)}: "
+        f"{counted(len(saved.files), 'file')}, {human_size(saved.nbytes)}."
+    )
+    if saved.aliases:
+        say(
+            "Stored as aliases, which other libraries do not see (--dedup none writes them): "
+            f"{listed(saved.aliases, 5)}."
+        )
 
 
 def _refuse_overwrite(dest: str, naming: index.Naming | None) -> None:
@@ -137,9 +225,7 @@ def _refuse_overwrite(dest: str, naming: index.Naming | None) -> None:
     except FileNotFoundError:
         taken = False
     except IsADirectoryError:
-        raise IsADirectoryError(
-            errno.EISDIR, "This is a folder. Name a file in it, or pass --max-shard-size", dest
-        ) from None
+        raise atomic.not_a_file(dest) from None
     if taken:
         raise ValueError(
             f"{dest} {'holds a checkpoint' if naming else 'exists'} already. Pass --force to "
@@ -148,14 +234,9 @@ def _refuse_overwrite(dest: str, naming: index.Naming | None) -> None:
 
 
 def _transformed(checkpoint: tk.Checkpoint, args: argparse.Namespace) -> tk.Checkpoint:
-    for pattern in args.select:
-        if not checkpoint.select(pattern):
-            raise ValueError(
-                f"--select {quoted(pattern)} matches no name. The names are "
-                f"{listed(checkpoint, 8)}."
-            )
-    if args.select or args.exclude:
-        checkpoint = checkpoint.select(*args.select, exclude=args.exclude)
+    checkpoint = sources.selected(checkpoint, args.select)
+    if args.exclude:
+        checkpoint = checkpoint.select(exclude=args.exclude)
     if args.rename:
         checkpoint = checkpoint.rename(*args.rename)
     if args.renumber:
@@ -187,7 +268,7 @@ def _list_changes(before: tk.Checkpoint, after: tk.Checkpoint) -> None:
                 *([new.code, str(list(new.shape))] if new else ["", ""]),
             ]
         )
-    say_table(rows)
+    say_table(rows, names=(0, 4))
     say(f"Dry run: {counted(len(after), 'tensor')}, and nothing was written.")
 
 

@@ -8,7 +8,8 @@ from math import prod
 
 import tensorkeep as tk
 from tensorkeep.cli import sources
-from tensorkeep.cli.terminal import json_number, progress_bar, say, say_json
+from tensorkeep.cli.terminal import SEE_JSON, json_number, progress_bar, say, say_json, say_some
+from tensorkeep.errors import redacted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,8 +42,8 @@ def run(args: argparse.Namespace) -> int:
         )
         return 0 if result.equal else 1
     for side, names in ((args.a, result.only_a), (args.b, result.only_b)):
-        for name in names:
-            say(f"only in {side}: {name}")
+        say_some([f"only in {redacted(side)}: {name}" for name in names], SEE_JSON)
+    lines = []
     for name, change in result.changed.items():
         old, new = a.infos[name], b.infos[name]
         parts = [f"dtype {old.code} -> {new.code}"] if old.code != new.code else []
@@ -53,7 +54,8 @@ def run(args: argparse.Namespace) -> int:
                 f"{change.count:,} of {prod(old.shape):,} values differ, largest error "
                 f"{change.max_error:.4g}"
             )
-        say(f"{name}: {'; '.join(parts)}")
+        lines.append(f"{name}: {'; '.join(parts)}")
+    say_some(lines, SEE_JSON)
     same = len(a) - len(result.only_a) - len(result.changed)
     if result.equal:
         say(f"The tensors are equal ({same:,} compared).")

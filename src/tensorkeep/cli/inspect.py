@@ -12,8 +12,16 @@ import tensorkeep as tk
 from tensorkeep.checkpoint import contents_of
 from tensorkeep.cli import sources
 from tensorkeep.cli.stats import Stats, measure
-from tensorkeep.cli.terminal import glyphs, progress_bar, say, say_json, say_table
-from tensorkeep.display.outline import Node, counted, human_size, outline
+from tensorkeep.cli.terminal import (
+    SEE_JSON,
+    glyphs,
+    progress_bar,
+    say,
+    say_json,
+    say_some,
+    say_table,
+)
+from tensorkeep.display.outline import Node, counted, human_size, outline, runs
 
 _BAR = 20
 _STATS_HEADINGS = ["min", "max", "mean", "std", "nan", "inf", "histogram"]
@@ -30,12 +38,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="read the data: range, mean, deviation, NaN and infinity counts, histogram",
     )
+    parser.add_argument(
+        "--select",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="show only the names that match this regular expression; repeatable",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     sources.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     [checkpoint] = sources.open_all([args.source], args)
+    checkpoint = sources.selected(checkpoint, args.select)
     stats = _measure_all(checkpoint) if args.stats else None
     if args.json:
         say_json(_as_json(checkpoint, stats))
@@ -44,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     if args.tree:
         rows = [
             ["name", "dtype", "shape", "parameters", "size", ""],
-            *_tree_rows(root, root, "", args.depth),
+            *_tree_rows(root, root, "", args.depth, fold=not args.stats),
         ]
         names = [row.pop() for row in rows[1:]]
     else:
@@ -62,10 +78,14 @@ def run(args: argparse.Namespace) -> int:
             row += _stats_cells(stats.get(name) if row[1] else None)
     say_table(rows, right)
     say()
-    for name, target in checkpoint.aliases.items():
-        say(f"alias: {name} -> {target}")
-    for key, value in checkpoint.metadata.items():
-        say(f"metadata: {key} = {value if len(value) <= 200 else value[:200] + '... (see meta)'}")
+    say_some(
+        [f"alias: {name} -> {target}" for name, target in checkpoint.aliases.items()], SEE_JSON
+    )
+    values = {
+        k: v if len(v) <= 200 else v[:200] + "... (see meta)"
+        for k, v in checkpoint.metadata.items()
+    }
+    say_some([f"metadata: {key} = {value}" for key, value in values.items()], SEE_JSON)
     say(
         root.totals()
         + (f", {counted(len(checkpoint.aliases), 'alias')}" if checkpoint.aliases else "")
@@ -112,20 +132,27 @@ def _size(nbytes: int, target: str | None) -> str:
     return human_size(nbytes) if target is None else "alias"
 
 
-def _tree_rows(node: Node, root: Node, indent: str, depth: int | None) -> Iterator[list[str]]:
-    """Each row ends with the node's full name."""
-    for member in node.members() if depth is None or depth > 0 else ():
-        bar = glyphs("█", "#") * round(_BAR * member.nbytes / (root.nbytes or 1))
-        parameters = "" if member.target is not None else f"{member.parameters:,}"
+def _tree_rows(
+    node: Node, root: Node, indent: str, depth: int | None, fold: bool
+) -> Iterator[list[str]]:
+    """Each row ends with the node's full name. A run's row has its totals, and then one layer."""
+    members = node.members() if depth is None or depth > 0 else []
+    for run in runs(members) if fold else [[member] for member in members]:
+        member, count = run[0], len(run)
+        label = member.label
+        if count > 1:
+            first, last = (own.label.partition(".") for own in (member, run[-1]))
+            label = f"{first[0]}-{last[0]}{first[1]}{first[2]} ({count} alike)"
+        bar = glyphs("█", "#") * round(_BAR * count * member.nbytes / (root.nbytes or 1))
         yield [
-            indent + member.label,
+            indent + label,
             *_type_and_shape(member.info),
-            parameters,
-            _size(member.nbytes, member.target),
+            "" if member.target is not None else f"{count * member.parameters:,}",
+            _size(count * member.nbytes, member.target),
             bar,
             member.name,
         ]
-        yield from _tree_rows(member, root, indent + "  ", depth and depth - 1)
+        yield from _tree_rows(member, root, indent + "  ", depth and depth - 1, fold)
 
 
 def _stats_cells(stats: Stats | None) -> list[str]:

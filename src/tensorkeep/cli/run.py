@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import glob
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
 from tensorkeep import __version__
 from tensorkeep.cli import convert, diff, inspect, meta, verify
 from tensorkeep.cli.terminal import describe, say
+from tensorkeep.errors import addressing, listed
 
 _COMMANDS = {"inspect": inspect, "verify": verify, "diff": diff, "convert": convert, "meta": meta}
 
@@ -42,12 +45,36 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _expand_wildcards(args: argparse.Namespace) -> None:
+    """As a POSIX shell would have, but only in sources: a pattern has its own use for * and ?."""
+
+    def matches(name: str) -> list[str]:
+        if "://" in name or not any(mark in name.removeprefix("\\\\?\\") for mark in "*?"):
+            return [name]
+        return sorted(glob.glob(name.replace("[", "[[]"))) or [name]
+
+    if hasattr(args, "sources"):
+        args.sources = [path for name in args.sources for path in matches(name)]
+    for field in vars(args).keys() & {"source", "a", "b"}:
+        found = matches(getattr(args, field))
+        if len(found) > 1:
+            raise ValueError(f"{getattr(args, field)} matches {listed(found)}. Name one of them.")
+        setattr(args, field, found[0])
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and argv is None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args = _parser().parse_args(argv)
-        status: int = args.run(args)
+        if os.name == "nt":
+            _expand_wildcards(args)
+        with addressing("command line"), warnings.catch_warnings():
+            warnings.simplefilter("always", UserWarning)
+            warnings.showwarning = lambda message, *_, **__: say(
+                f"tensorkeep: warning: {message}", error=True
+            )
+            status: int = args.run(args)
         sys.stdout.flush()
         return status
     except BrokenPipeError:

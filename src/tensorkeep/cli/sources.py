@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 import tensorkeep as tk
+from tensorkeep.errors import listed, quoted
 from tensorkeep.read.subtree import FlatSourceError
 from tensorkeep.storage.local import locate
 
@@ -63,6 +64,15 @@ def open_all(names: list[str], args: argparse.Namespace) -> list[tk.Checkpoint]:
     if len(refusals) == len(names):
         raise refusals[0]
     return opened
+
+
+def selected(checkpoint: tk.Checkpoint, patterns: list[str]) -> tk.Checkpoint:
+    for pattern in patterns:
+        if not checkpoint.select(pattern):
+            raise ValueError(
+                f"--select {quoted(pattern)} matches no name. The names are {listed(checkpoint, 8)}."
+            )
+    return checkpoint.select(*patterns) if patterns else checkpoint
 
 
 def source(argument: str) -> str | bytes:

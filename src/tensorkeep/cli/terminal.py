@@ -6,37 +6,17 @@ import json
 import math
 import os
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tensorkeep.errors import Error, printable
+from tensorkeep.errors import Error, printable, redacted
 
-# The library's messages name Python arguments. These are their flags.
-_FLAGS = {
-    r"Correct it, or pass rename\(strict=False\)": "Correct that --rename",
-    r"strict=False": "--repair",
-    r'overflow="saturate"': "--saturate",
-    r"select\(exclude=\.\.\.\)": "convert's --exclude",
-    r"select\(\)": "convert's --select",
-    r"root=": "--root",
-    r"kinds=": "--kind",
-    r"max_shard_size": "--max-shard-size",
-    r"dedup='(\w+)'": r"--dedup \1",
-    r"on_conflict='first' or 'last'": "--on-conflict first or last",
-    r"\brtol and atol": "--rtol and --atol",
-    r", or pass `gzip\.open\(path\)`": " first",
-    r" To quantize or to change the kind of number, use map\(\)\.": "",
-    r"tensorkeep\.open\(path\) reads it as what it is": "Convert it first",
-    r", or pass a file object, open\(path, 'wb'\), to overwrite in place": "",
-}
-
-
-def with_flags(message: str) -> str:
-    for pattern, flag in _FLAGS.items():
-        message = re.sub(pattern, flag, message)
-    return message
+SEE_JSON = " (--json lists them all)"
+_MOST_LINES = 20
+_LEAST_NAME = 16
 
 
 def describe(error: Exception) -> str:
@@ -51,11 +31,19 @@ def describe(error: Exception) -> str:
         message = str(error)
     else:
         message = f"{type(error).__name__}: {error}"
-    return with_flags(message)
+    return redacted(message)
 
 
 def say(line: str = "", error: bool = False) -> None:
     print(printable(line), file=sys.stderr if error else sys.stdout)
+
+
+def say_some(lines: Sequence[str], rest: str) -> None:
+    """The first lines of a long list. `rest` says where to find them all."""
+    for line in lines[:_MOST_LINES]:
+        say(line)
+    if len(lines) > _MOST_LINES:
+        say(f"... and {len(lines) - _MOST_LINES:,} more{rest}")
 
 
 def say_json(value: Any) -> None:
@@ -67,19 +55,35 @@ def json_number(value: float | None) -> float | str | None:
     return value if value is None or math.isfinite(value) else str(value)
 
 
-def say_table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
-    """Aligned columns. One very long name does not push every other row aside."""
+def say_table(
+    rows: Sequence[Sequence[str]], right: Sequence[int] = (), names: Sequence[int] = (0,)
+) -> None:
+    """Aligned columns. On a terminal, the columns `names` lose their middles until the rest fit."""
     cells = [[printable(cell) for cell in row] for row in rows]
+    most = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+    # Elsewhere nothing is cut, and one very long name does not push every other row aside.
     widths = [
-        max((len(c) for c in column if len(c) <= 100), default=0)
+        max((len(c) for c in column if most or len(c) <= 100), default=0)
         for column in zip(*cells, strict=True)
     ]
+    for left in range(len(names), 0, -1) if most and rows else ():
+        column = sorted(names, key=widths.__getitem__)[left - 1]
+        over = sum(widths) + 2 * (len(widths) - 1) - (most or 0)
+        widths[column] = min(widths[column], max(_LEAST_NAME, widths[column] - -(-over // left)))
     for row in cells:
         padded = [
-            c.rjust(w) if i in right else c.ljust(w)
+            c.rjust(w) if i in right else (_shortened(c, w) if most else c).ljust(w)
             for i, (c, w) in enumerate(zip(row, widths, strict=True))
         ]
-        print("  ".join(padded).rstrip())
+        line = "  ".join(padded).rstrip()
+        print(line if not most or len(line) <= most else line[: most - 1] + glyphs("…", "~"))
+
+
+def _shortened(text: str, width: int) -> str:
+    if len(text) <= width:
+        return text
+    head = (width - 1) // 3
+    return text[:head] + glyphs("…", "~") + text[head + 1 - width :]
 
 
 def glyphs(fancy: str, plain: str) -> str:

@@ -6,8 +6,9 @@ import argparse
 
 import tensorkeep as tk
 from tensorkeep.cli import sources
-from tensorkeep.cli.terminal import describe, progress_bar, say, with_flags
+from tensorkeep.cli.terminal import describe, progress_bar, say, say_some
 from tensorkeep.display.outline import counted
+from tensorkeep.errors import redacted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,10 +27,10 @@ def _verify(name: str, args: argparse.Namespace) -> int:
     except OSError as error:  # one missing file should not hide the state of the others
         say(f"tensorkeep: error: {describe(error)}", error=True)
         return 2
+    name = redacted(name)
     if not result.ok:
         say(f"{name}: {counted(len(result.problems), 'problem')}")
-        for problem in result.problems:
-            say(f"  {with_flags(problem)}")
+        say_some([f"  {problem}" for problem in result.problems], "")
         return 1
     if result.checked:
         say(f"{name}: ok (structure, and the checksums of {counted(result.checked, 'tensor')})")

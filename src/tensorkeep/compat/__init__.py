@@ -19,3 +19,6 @@ __all__ = [
     "serialize",
     "serialize_file",
 ]
+
+# The real package has it loaded, so some programs reach it as an attribute.
+from tensorkeep.compat import _safetensors_rust  # noqa: F401

@@ -12,9 +12,7 @@ class SafetensorError(Error):
 
 
 def translated(error: Exception) -> SafetensorError:
-    return SafetensorError(
-        str(error).replace("Pass strict=False", "Use tensorkeep.load(path, strict=False)")
-    )
+    return SafetensorError(str(error))
 
 
 def require(value: Any, kind: type, name: str) -> None:

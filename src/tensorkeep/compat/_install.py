@@ -12,7 +12,8 @@ from typing import Any
 VERSION = "0.8.0"
 _OURS = "tensorkeep.compat"
 _MODULES = {
-    f"safetensors.{name}" for name in ("numpy", "torch", "flax", "tensorflow", "mlx", "paddle")
+    f"safetensors.{name}"
+    for name in ("numpy", "torch", "flax", "tensorflow", "mlx", "paddle", "_safetensors_rust")
 }
 
 

@@ -11,7 +11,7 @@ from tensorkeep import frameworks
 from tensorkeep.compat import _frameworks
 from tensorkeep.compat._errors import SafetensorError, require, translated
 from tensorkeep.compat._frameworks import PADDLE, TORCH, Framework
-from tensorkeep.errors import FormatError, UnsupportedError, quoted, suggestion
+from tensorkeep.errors import FormatError, UnsupportedError, addressing, quoted, suggestion
 from tensorkeep.format import sniff
 from tensorkeep.format.dtypes import Shape
 from tensorkeep.format.header import Header
@@ -38,7 +38,8 @@ def _stored(source: Source) -> tuple[Table, Header]:
     if probe.container is None and (mistake := sniff.mistake(probe.prefix)):
         raise SafetensorError(f"{source.label} {mistake}")
     try:
-        return read_stored(probe)
+        with addressing("drop-in"):
+            return read_stored(probe)
     except FormatError as error:
         raise translated(error) from None
 
@@ -169,8 +170,6 @@ def _checked(index: Any, shape: Shape) -> tuple[Any, ...]:
 def _check_slice(part: slice, length: int) -> None:
     if part.step is not None and part.step < 1:
         raise SafetensorError(f"A slice's step must be at least 1, not {part.step}.")
-    if min(part.start or 0, part.stop or 0) < 0:
-        raise OverflowError(f"The bounds of {part} must not be negative. Count from the start.")
     if (part.start or 0) >= max(length, 1) or (part.stop or 0) > length:
         raise SafetensorError(f"{part} is out of bounds for an axis of length {length}.")
 

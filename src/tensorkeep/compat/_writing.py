@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorkeep.compat._errors import SafetensorError, require, translated
 from tensorkeep.compat._frameworks import NUMPY, Framework
-from tensorkeep.errors import quoted
+from tensorkeep.errors import addressing, quoted
 from tensorkeep.format import dtypes, records
 from tensorkeep.format.dtypes import Spec, unpaired, unsupported_dtype
 from tensorkeep.storage.local import LocalPath
@@ -120,13 +120,15 @@ def _plan(tensors: Mapping[str, Any], metadata: Metadata) -> FilePlan:
 
 
 def save(tensors: Mapping[str, Any], metadata: Metadata) -> bytes:
-    return to_bytes(_plan(tensors, metadata))
+    with addressing("drop-in"):
+        return to_bytes(_plan(tensors, metadata))
 
 
 def save_file(tensors: Mapping[str, Any], filename: Filename, metadata: Metadata) -> None:
     path = os.fspath(filename)
     require(path, str, "filename")
     try:
-        write_file(_plan(tensors, metadata), LocalPath(path))
+        with addressing("drop-in"):
+            write_file(_plan(tensors, metadata), LocalPath(path))
     except OSError as error:
         raise SafetensorError(f"Could not write {path}: {error}") from error

@@ -8,8 +8,16 @@ from tensorkeep.compat import _reading, _writing
 from tensorkeep.compat._frameworks import NUMPY
 from tensorkeep.compat._reading import safe_open
 from tensorkeep.compat._writing import Filename, Metadata
+from tensorkeep.format.dtypes import BY_CODE
 
 __all__ = ["load", "load_file", "safe_open", "save", "save_file"]
+
+# The reference has these two as well, and public programs import them.
+_TYPES = {code: element.numpy.type for code, element in BY_CODE.items()}
+
+
+def _getdtype(dtype_str: str) -> Any:
+    return _TYPES[dtype_str]
 
 
 def save(tensor_dict: dict[str, Any], metadata: Metadata = None) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Container
 from typing import Any
 
@@ -14,6 +15,7 @@ from tensorkeep.compat._writing import Filename, Metadata
 from tensorkeep.errors import listed, quoted
 from tensorkeep.format.dtypes import BY_TORCH_NAME
 from tensorkeep.format.strides import span
+from tensorkeep.frameworks.torch import FRAMEWORK
 
 __all__ = [
     "load",
@@ -42,23 +44,71 @@ def storage_size(tensor: Any) -> int:
         return int(tensor.numel() * tensor.element_size())
 
 
-def _overlapping(tensors: dict[str, Any]) -> list[list[str]]:
-    """The groups of two or more names whose memory overlaps."""
+# Names with an underscore that the reference has too, and that public programs import.
+_TYPES = {
+    element.code: getattr(torch, name)
+    for name, element in BY_TORCH_NAME.items()
+    if hasattr(torch, name) and element.bits >= 8
+}
+
+
+def _getdtype(dtype_str: str) -> Any:
+    return _TYPES[dtype_str]
+
+
+def _to_ndarray(tensor: Any) -> tuple[Any, Any]:
+    """A contiguous tensor's bytes, and what keeps them alive."""
+    tensor = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+    return FRAMEWORK.memory(tensor), tensor
+
+
+def _is_complete(tensor: Any) -> bool:
+    size = tensor.numel() * tensor.element_size()
+    return bool(tensor.data_ptr() == storage_ptr(tensor) and size == storage_size(tensor))
+
+
+def _find_shared_tensors(state_dict: dict[str, Any]) -> list[set[str]]:
+    """The names in groups whose memory overlaps, groups of one included."""
     storages: dict[tuple[Any, int], list[tuple[int, int, str]]] = {}
-    for name, tensor in tensors.items():
+    for name, tensor in state_dict.items():
         if tensor.numel() and not tensor.is_meta and (address := storage_ptr(tensor)):
             start = tensor.data_ptr()
             stop = start + span(0, tensor.shape, tensor.stride())[1] * tensor.element_size()
             storages.setdefault((tensor.device, address), []).append((start, stop, name))
-    groups: list[list[str]] = []
+    groups: list[set[str]] = []
     for ranges in storages.values():
         reach = 0
         for start, stop, name in sorted(ranges):
             if start >= reach:
-                groups.append([])
-            groups[-1].append(name)
+                groups.append(set())
+            groups[-1].add(name)
             reach = max(reach, stop)
-    return [sorted(group) for group in groups if len(group) > 1]
+    return groups
+
+
+def _remove_duplicate_names(
+    state_dict: dict[str, Any],
+    *,
+    preferred_names: Container[str] | None = None,
+    discard_names: Container[str] | None = None,
+) -> dict[str, list[str]]:
+    """A name that covers its whole storage -> the others that share it, and can go."""
+    removed: dict[str, list[str]] = defaultdict(list)
+    for group in _overlapping(state_dict):
+        whole = [name for name in group if _is_complete(state_dict[name])]
+        if not whole:
+            raise RuntimeError(
+                f"The tensors {listed(group)} share memory, and none covers all of it, so none can "
+                "stand for the others. Clone them, or use tensorkeep.save."
+            )
+        preferred = [name for name in whole if name in (preferred_names or ())]
+        kept = min(preferred or [n for n in whole if n not in (discard_names or ())] or whole)
+        removed[kept] += [name for name in group if name != kept]
+    return removed
+
+
+def _overlapping(tensors: dict[str, Any]) -> list[list[str]]:
+    return [sorted(group) for group in _find_shared_tensors(tensors) if len(group) > 1]
 
 
 def _checked(tensors: Any) -> dict[str, Any]:
@@ -115,22 +165,8 @@ def load_file(
 
 def _duplicates(state: dict[str, Any], preferred: Container[str] = ()) -> dict[str, str]:
     """Dropped name -> the kept name that covers their whole storage."""
-    dropped = {}
-    for group in _overlapping(state):
-        whole = [
-            name
-            for name in group
-            if state[name].data_ptr() == storage_ptr(state[name])
-            and state[name].numel() * state[name].element_size() == storage_size(state[name])
-        ]
-        if not whole:
-            raise RuntimeError(
-                f"The tensors {listed(group)} share memory, and none covers all of it, so none can "
-                "stand for the others. Clone them, or use tensorkeep.save."
-            )
-        kept = next((name for name in whole if name in preferred), whole[0])
-        dropped.update({name: kept for name in group if name != kept})
-    return dropped
+    removed = _remove_duplicate_names(state, preferred_names=preferred)
+    return {name: kept for kept, names in removed.items() for name in names}
 
 
 def save_model(

@@ -53,6 +53,27 @@ class Node:
         return nodes
 
 
+def runs(members: list[Node]) -> list[list[Node]]:
+    """The members in groups: layers that are numbered one after another, and are alike."""
+    found: list[list[Node]] = []
+    last = None
+    for member in members:
+        number, _, rest = member.label.partition(".")
+        is_numbered = number.isascii() and number.isdigit() and len(number) < 10
+        form = (rest, _form(member)) if is_numbered else None
+        if form and last == (int(number) - 1, form):
+            found[-1].append(member)
+        else:
+            found.append([member])
+        last = form and (int(number), form)
+    return found
+
+
+def _form(node: Node) -> object:
+    own = node.info and (node.info.code, node.info.shape, node.target is None)
+    return own, {key: _form(child) for key, child in node.children.items()}
+
+
 def _natural(node: Node) -> tuple[int, str]:
     return len(node.label) if node.label.isdigit() else 1 << 30, node.label
 

@@ -13,13 +13,13 @@ from itertools import accumulate
 from json.encoder import encode_basestring
 from typing import Any, NamedTuple
 
-from tensorkeep.errors import FormatError, quoted
+from tensorkeep.errors import FormatError, advice, not_strict, quoted
 from tensorkeep.format import jsontext, limits
 from tensorkeep.format.compact import METADATA, NBYTES, Columns, parse_compact
 from tensorkeep.format.dtypes import BY_CODE, Spec, shape_problem
 
 _BROKEN = "The file is damaged or was written wrongly: get a sound copy."
-_REPAIR = "Pass strict=False to read it anyway."
+_ANYWAY = "to read it anyway"
 
 
 class Header(NamedTuple):
@@ -66,7 +66,7 @@ def decode(data: bytes, file_size: int, label: str, strict: bool = True) -> Head
         data = data.rstrip(b"\0 \t\r\n")
         if strict and data.endswith(b"}"):
             raise FormatError(
-                f"{label} pads its header with NUL bytes instead of spaces. {_REPAIR}"
+                f"{label} pads its header with NUL bytes instead of spaces. {not_strict(_ANYWAY)}"
             )
     return arrange(columns or parse_json(data, label, strict), start, file_size, label, strict)
 
@@ -90,7 +90,7 @@ def parse_json(data: bytes, label: str, strict: bool = True) -> Columns:
             if strict:
                 raise FormatError(
                     f"{subject} gives the metadata key {quoted(key)} a value that is not a string. "
-                    f"{_REPAIR}"
+                    f"{not_strict(_ANYWAY)}"
                 )
             metadata[key] = jsontext.encode(value)
     columns = Columns(metadata, list(entries), [], [], [])
@@ -169,7 +169,7 @@ def arrange(columns: Columns, start: int, file_size: int, label: str, strict: bo
             f"its header describes {start + cursor:,} bytes and the file has {file_size:,}."
         )
     if strict and sloppy:
-        raise FormatError(f"{sloppy} {_REPAIR}")
+        raise FormatError(f"{sloppy} {not_strict(_ANYWAY)}")
     limits.check_expansion(sum(map(NBYTES, header.specs)), file_size, label)
     return header
 
@@ -196,6 +196,7 @@ def encode(
     if size > limits.HEADER_BYTES:
         raise ValueError(
             f"The header would take {size:,} bytes, and the format allows {limits.HEADER_BYTES:,}. "
-            "Spread the tensors over more files with max_shard_size, or shorten the metadata."
+            "Shorten the metadata, or spread the tensors over more files"
+            + advice(" with max_shard_size.", " with --max-shard-size.", ".")
         )
     return size.to_bytes(8, "little") + text.ljust(size)

@@ -9,6 +9,8 @@ from tensorkeep.errors import FormatError
 # The format's own limit. It leaves room for a million tensors with names of 30 characters.
 HEADER_BYTES = 100_000_000
 INDEX_BYTES = 100_000_000
+# A config.json, of a model or an adapter.
+CONFIG_BYTES = 16 << 20
 
 # The reference's depth: the header, an entry, and 125 levels in an unknown field.
 JSON_DEPTH = 127

@@ -45,7 +45,7 @@ _MISTAKES = (
         b"\x89HDF\r\n",
         "is an HDF5 file. Read it with h5py or keras, and save the arrays from there.",
     ),
-    (b"\x1f\x8b\x08", "is compressed with gzip. Unpack it, or pass `gzip.open(path)`."),
+    (b"\x1f\x8b\x08", "is compressed with gzip. Unpack it first."),
     (b"\x28\xb5\x2f\xfd", "is compressed with zstd. Unpack it first."),
 )
 

@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from tensorkeep.errors import Error, FormatError, listed, quoted
+from tensorkeep.errors import Error, FormatError, advice, listed, quoted
 from tensorkeep.format import index, sniff
 from tensorkeep.read.formats import FORMATS, Options, Probe
 from tensorkeep.read.shards import weight_map
@@ -85,7 +85,7 @@ def pick(folder: Location, everything: list[str], options: Options) -> str | Non
     if len(found) > 1:
         raise FormatError(
             f"{folder.label} holds several checkpoints: {listed(file.name for file in found)}. "
-            "Open one by name, or pass stem= or variant=."
+            "Open one by name, or pass " + advice("stem= or variant=.", "--stem or --variant.")
         )
     return found[0].name
 

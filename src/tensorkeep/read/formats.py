@@ -16,7 +16,7 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from tensorkeep.errors import FormatError
+from tensorkeep.errors import FormatError, advice
 from tensorkeep.format import sniff
 from tensorkeep.storage.source import Mode, Source
 from tensorkeep.tensor.contents import Contents
@@ -114,6 +114,6 @@ def read_probed(probe: Probe, options: Options) -> Contents:
     if options.format not in (None, format.name):
         raise FormatError(
             f"{label} is {format.description}, not {BY_NAME[options.format].description}. "
-            "tensorkeep.open(path) reads it as what it is."
+            + advice("tensorkeep.open(path) reads it as what it is.", "Convert it first.")
         )
     return format.read(probe, options)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkeep.errors import FormatError, listed, quoted
+from tensorkeep.errors import FormatError, listed, not_strict, quoted
 from tensorkeep.format import dtypes, sniff
 from tensorkeep.format.dtypes import Shape, Spec
 from tensorkeep.format.skeleton import Slot
@@ -186,7 +186,7 @@ def _tensor(file: Source, name: str, header: _Header, options: Options) -> Tenso
         rest = file.read(file.size - extra, min(extra, sniff.PREFIX_BYTES))
         raise FormatError(
             f"{file.label}: array {quoted(name)} has bytes after its end, {extra:,} that look like "
-            f"{sniff.resemblance(rest)}. Pass strict=False to read the first array alone."
+            f"{sniff.resemblance(rest)}. " + not_strict("to read the first array alone")
         )
     return stored(file, start, spec, descr, header.is_fortran, member_checksum(file, name))
 

@@ -139,7 +139,7 @@ def open(  # type: ignore[misc]
     return Checkpoint(contents.guarded(copy, verify) if copy or verify else contents, delivery)
 
 
-_NOT_A_FOLDER = "{} is not a folder, and stem= and variant= pick among a folder's checkpoints."
+_NOT_A_FOLDER = "{} is not a folder, and a stem or a variant picks among a folder's checkpoints."
 
 
 def _delivery(old: Delivery, framework: str | None, device: Any, threads: int | None) -> Delivery:

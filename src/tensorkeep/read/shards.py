@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from tensorkeep.errors import FormatError, listed, quoted
+from tensorkeep.errors import FormatError, advice, listed, not_strict, quoted
 from tensorkeep.format import index
 from tensorkeep.read.formats import Options, read_source
 from tensorkeep.storage import threads
@@ -78,7 +78,8 @@ def _other_build(folder: Location, absent: str, wanted: list[str]) -> str | None
         return None
     return (
         f"The index is stale: it is left from another build, and the folder holds {listed(whole, 4)} "
-        "instead. Get the index that belongs to those, or open them with tensorkeep.merge(*paths)."
+        "instead. Get the index that belongs to those, or "
+        + advice("open them with tensorkeep.merge(*paths).", "pass them all to convert.")
     )
 
 
@@ -99,11 +100,11 @@ def _joined(
         raise FormatError(
             f"{source.label} puts tensor {quoted(name)} in {quoted(file)}, which does not hold it. "
             "If the index and the shards come from different checkpoints, download them again. "
-            "Pass strict=False to read the rest."
+            + not_strict("to read the rest")
         )
     parts = [shard.table for shard in shards]
     if placed < sum(map(len, parts)):
-        parts = _without_stale(parts, names, files, strict, source.label)
+        parts = without_stale(parts, names, files, strict, source.label)
     metadata: dict[str, str] = {}
     for shard in shards:
         metadata = shard.metadata | metadata
@@ -114,7 +115,7 @@ def _joined(
     return contents
 
 
-def _without_stale(
+def without_stale(
     parts: list[Table], names: list[str], files: dict[str, str], strict: bool, label: str
 ) -> list[Table]:
     kept = []
@@ -132,6 +133,6 @@ def _without_stale(
                     raise FormatError(
                         f"Both {quoted(unlisted[name])} and {quoted(file)} hold tensor "
                         f"{quoted(name)}, and {label} does not say which counts. Add the name to "
-                        "the index. Pass strict=False to leave it out."
+                        "the index. " + not_strict("to leave it out")
                     )
     return [table.without(disputed) for table in kept]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tensorkeep.errors import listed, quoted
+from tensorkeep.errors import advice, listed, quoted
 from tensorkeep.format import skeleton
 from tensorkeep.tensor.contents import Contents, Nesting, Origin
 
@@ -31,14 +31,20 @@ def descend(
     if dot and head in by_text:
         return descend(by_text[head], rest, label, children_of)
     raise KeyError(
-        f"{label} has no key {quoted(key)} for root=. The keys there are: {listed(children, 50)}."
+        f"{label} has no key {quoted(key)} for {advice('root=', '--root')}. "
+        f"The keys there are: {listed(children, 50)}."
     )
 
 
 def subtree(contents: Contents, root: tuple[Any, ...], label: str) -> Contents:
     if contents.nesting is None:
         raise FlatSourceError(
-            f"{label} has flat names, and root= is for nested state. Use select() instead."
+            f"{label} has flat names, and "
+            + advice(
+                "root= is for nested state. Use select()",
+                "--root is for nested state. Use --select",
+            )
+            + " instead."
         )
     node = contents.nesting.skeleton()
     for key in root:

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from tensorkeep.errors import ChecksumError, FormatError, UnsupportedError, quoted
+from tensorkeep.errors import ChecksumError, FormatError, UnsupportedError, not_strict, quoted
 from tensorkeep.format import limits, sniff
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage import threads
@@ -101,7 +101,7 @@ def _check_whole(source: Source, infos: list[zipfile.ZipInfo], archive: Any, str
         rest = source.read(source.size - after, min(after, sniff.PREFIX_BYTES))
         raise FormatError(
             f"{source.label} has {after:,} bytes after the end of its zip archive, which look like "
-            f"{sniff.resemblance(rest)}. Pass strict=False to read the archive alone."
+            f"{sniff.resemblance(rest)}. " + not_strict("to read the archive alone")
         )
 
 
@@ -145,9 +145,6 @@ class Member(Window):
 
     def locate(self) -> None:
         _ = self.start
-
-    def view(self, offset: int, size: int) -> Array | None:
-        return None if self.whole.view(0, 0) is None else super().view(offset, size)
 
     def pristine(self) -> Source:
         return Member(self.whole.pristine(), self._info) if self.editable else self
@@ -208,6 +205,8 @@ class Compressed(Member):
 
     def view(self, offset: int, size: int) -> None:
         return None
+
+    borrow = view
 
     def release(self, offset: int, size: int) -> None:
         """Reads have released their input already."""

@@ -10,7 +10,8 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tensorkeep.storage import kernel
+from tensorkeep.errors import advice
+from tensorkeep.storage import kernel, windows
 from tensorkeep.storage.files import BINARY
 from tensorkeep.storage.sinks import Descriptor, Sink
 from tensorkeep.storage.source import CHUNK_BYTES
@@ -100,7 +101,7 @@ def _probe(folder: str) -> bool:
 def move(source: str, path: str, durable: bool) -> None:
     """Rename. Where the mount cannot, a new file is written directly, and an old one is kept."""
     try:
-        os.replace(source, path)
+        windows.patiently(lambda: os.replace(source, path), path)
     except OSError as error:
         if error.errno not in LACKING:
             raise
@@ -112,15 +113,22 @@ def move(source: str, path: str, durable: bool) -> None:
 
 
 def cannot_overwrite(path: str, code: int | None = errno.EOPNOTSUPP) -> OSError:
+    in_place = advice(
+        ", or pass a file object, open(path, 'wb'), to overwrite in place",
+        "",
+        ", or remove the old file first",
+    )
     message = (
         "Renaming is refused here, so an overwrite could not be undone if it failed. Save under a "
-        "new name, or pass a file object, open(path, 'wb'), to overwrite in place"
+        f"new name{in_place}"
     )
     return OSError(code, message, path)
 
 
 def not_a_file(path: str) -> OSError:
-    message = "This is a folder. Name a file in it, or pass max_shard_size"
+    message = "This is a folder. Name a file in it" + advice(
+        ", or pass max_shard_size", ", or pass --max-shard-size", ""
+    )
     return IsADirectoryError(errno.EISDIR, message, path)
 
 

@@ -6,7 +6,9 @@ import errno
 import io
 import os
 import stat
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,12 +17,14 @@ from tensorkeep.errors import Error, FormatError, printable, redacted
 from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage import kernel, threads
-from tensorkeep.storage.source import CHUNK_BYTES, Mode, Source
+from tensorkeep.storage.source import CHUNK_BYTES, Mode, Source, as_bytes
 
 BINARY = getattr(os, "O_BINARY", 0)
 # Without O_NONBLOCK, opening a named pipe would wait for a writer.
 _READ = os.O_RDONLY | BINARY | getattr(os, "O_NONBLOCK", 0)
 _HEAD_BYTES = 4096
+# Whether a file that is open or mapped cannot be replaced or removed.
+HANDLES_BLOCK = os.name == "nt"
 MOST_BUFFERS = 1024  # that one preadv or pwritev takes
 # Held from a seek to the end of its read. There is one for all files, since two file objects may
 # share a position: the members of a tar archive do.
@@ -54,7 +58,9 @@ def open_file(path: str, mode: Mode, keep_open: bool = True, shown: str = "") ->
                 errno.ESPIPE, "A pipe or device cannot seek; save it to a file first", shown
             )
         source: LocalFile | None = None
-        if mode != "copy" and status.st_size:
+        if HANDLES_BLOCK:
+            source = UnheldFile(path, shown, status, mode, None)
+        elif mode != "copy" and status.st_size:
             root = kernel.map_file(fd, status.st_size, False)
             if root is not None:
                 source = MappedFile(path, shown, status, "view", root)
@@ -97,14 +103,14 @@ def _check_unchanged(source: Source, fd: int, stamp: tuple[int, int]) -> None:
         raise source.changed()
 
 
-def _read_at(source: Source, fd: int, offset: int, out: Array) -> None:
+def _read_at(source: Source, fd: int, offset: int, out: Array, is_shared: bool = True) -> None:
     done = 0
     while done < out.size:
         rest = out[done : done + (1 << 30)].data  # macOS refuses 2 GiB at once
         if hasattr(os, "preadv"):
             count = os.preadv(fd, [rest], offset + done)
         else:
-            with SEEKING(), io.FileIO(fd, closefd=False) as file:
+            with SEEKING() if is_shared else nullcontext(), io.FileIO(fd, closefd=False) as file:
                 file.seek(offset + done)
                 count = file.readinto(rest) or 0
         if not count:
@@ -171,7 +177,7 @@ class WritableFile(MappedFile):
     editable = True
     concurrency = threads.CALLERS_MEMORY
 
-    def __init__(self, root: Array, clean: MappedFile) -> None:
+    def __init__(self, root: Array, clean: LocalFile) -> None:
         super().__init__(clean.path, clean.label, clean.status, "writable", root)
         self._clean = clean
         self._lent: set[int] = set()  # the chunks in which a caller may have made edits
@@ -188,13 +194,14 @@ class WritableFile(MappedFile):
 
     def __reduce__(self) -> tuple[Any, ...]:
         for chunk in sorted(self._lent):
-            part = slice(chunk * CHUNK_BYTES, (chunk + 1) * CHUNK_BYTES)
-            if not np.array_equal(self.root[part], self._clean.root[part]):
+            start = chunk * CHUNK_BYTES
+            ours = self.root[start : start + CHUNK_BYTES]
+            if not np.array_equal(ours, self._clean.fetch(start, ours.size)):
                 raise ValueError(
                     f"Arrays from {self.label} have been edited, and another process would read "
                     "the file without the edits. Save the checkpoint and open the new file first."
                 )
-            self._clean.release(part.start, CHUNK_BYTES)
+            self._clean.release(start, CHUNK_BYTES)
         return super().__reduce__()
 
 
@@ -214,22 +221,82 @@ class PlainFile(LocalFile):
         if self.fd is not None:
             self._close(self.fd)
 
-    def _scatter(self, offset: int, buffers: Sequence[Array]) -> None:
-        fd = os.open(self.path, _READ) if self.fd is None else self.fd
+    def _open_again(self) -> int:
+        fd = os.open(self.path, _READ)
         try:
-            if self.fd is None and not self.is_same(os.fstat(fd)):
+            status = os.fstat(fd)
+            if not os.path.samestat(status, self.status):
                 raise self.changed()
+            _check_unchanged(self, fd, _stamp(self.status))
+        except BaseException:
+            os.close(fd)
+            raise
+        return fd
+
+    def _scatter(self, offset: int, buffers: Sequence[Array]) -> None:
+        fd = self._open_again() if self.fd is None else self.fd
+        try:
             arrays: Any = buffers
             size = sum(map(NBYTES, buffers))
             at_once = size <= 1 << 30 and hasattr(os, "preadv")
             if not at_once or os.preadv(fd, arrays, offset) < size:
                 for buffer in buffers:  # this goes on after a short read, or says why not
-                    _read_at(self, fd, offset, buffer.reshape(-1).view(np.uint8))
+                    _read_at(self, fd, offset, as_bytes(buffer), self.fd is not None)
                     offset += buffer.nbytes
             _check_unchanged(self, fd, _stamp(self.status))
         finally:
             if self.fd is None:
                 os.close(fd)
+
+
+class UnheldFile(PlainFile):
+    """For Windows. It holds nothing between reads, and a map only as long as views of it live.
+
+    So a save can replace its own source, and a file can be removed after an error.
+    """
+
+    def __init__(
+        self, path: str, shown: str, status: os.stat_result, mode: Mode, fd: int | None
+    ) -> None:
+        super().__init__(path, shown, status, mode, fd)
+        self.editable = mode == "writable"
+        self.concurrency |= threads.CALLERS_MEMORY if self.editable else 0
+        self._root: Callable[[], Array | None] = lambda: None
+        self._edited: WritableFile | None = None  # kept from the first view on, for its edits
+        self._clean = UnheldFile(path, shown, status, "view", None) if self.editable else None
+        self._lock = threads.ProcessLock()
+
+    def view(self, offset: int, size: int) -> Array | None:
+        with self._lock():
+            root = self._root()
+            if root is None and self.mode != "copy" and self.size:
+                fd = self._open_again()
+                try:
+                    root = kernel.map_file(fd, self.size, self.editable)
+                finally:
+                    os.close(fd)
+            if root is None:
+                return None
+            self._root = weakref.ref(root)
+            if self._clean:
+                self._edited = self._edited or WritableFile(root, self._clean)
+                return self._edited.view(offset, size)
+            return root[offset : offset + size]
+
+    def borrow(self, offset: int, size: int) -> Array | None:
+        return self._edited and self._edited.view(offset, size)
+
+    def _scatter(self, offset: int, buffers: Sequence[Array]) -> None:
+        if self._edited:
+            self._edited.read_into(offset, buffers)
+        else:
+            super()._scatter(offset, buffers)
+
+    def pristine(self) -> Source:
+        return self._clean or self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._edited.__reduce__() if self._edited else super().__reduce__()
 
 
 class FileObject(Source):

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
-from tensorkeep.storage import atomic, kernel
+from tensorkeep.storage import atomic, kernel, windows
 from tensorkeep.storage.files import BINARY, absolute, open_file
 from tensorkeep.storage.location import Location, Support
 from tensorkeep.storage.sinks import Descriptor, FileSink, Sink
@@ -57,6 +57,9 @@ class LocalPath(Location):
 
     def changed_at(self) -> object:
         return os.stat(self.path).st_mtime_ns
+
+    def check_can_replace(self) -> None:
+        windows.check_can_replace(self.path)
 
     def locked(self) -> AbstractContextManager[object]:
         from tensorkeep.storage import locks
@@ -139,7 +142,7 @@ class LocalPath(Location):
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):
-            os.unlink(self.path)
+            windows.patiently(lambda: os.unlink(self.path), self.path)
 
     def sync(self) -> None:
         atomic.sync_folder(self.path or ".")

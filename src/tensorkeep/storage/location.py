@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
@@ -33,6 +34,11 @@ class Location:
         """For messages: it holds no secret."""
         return printable(str(self))
 
+    @property
+    def name(self) -> str:
+        """The last part of its path."""
+        return os.path.basename(self.path)
+
     def child(self, name: str) -> Location:
         raise NotImplementedError
 
@@ -54,8 +60,8 @@ class Location:
     def make_folder(self) -> None:
         raise NotImplementedError
 
-    def check_is_no_folder(self) -> None:
-        """Raise, where a store would let a file be saved under a folder's name."""
+    def check_can_replace(self) -> None:
+        """Raise now, if a file cannot take this name: it is a store's folder, or Windows holds it."""
 
     def locked(self) -> AbstractContextManager[object]:
         """Within the block, no other writer has this folder, if its store has locks."""

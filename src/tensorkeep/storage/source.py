@@ -65,6 +65,10 @@ class Source:
     def view(self, offset: int, size: int) -> Array | None:
         return None
 
+    def borrow(self, offset: int, size: int) -> Array | None:
+        """A view for streaming, which is released at once."""
+        return self.view(offset, size)
+
     def release(self, offset: int, size: int) -> None:
         """Say that a view has been streamed, and need not stay resident."""
 
@@ -83,7 +87,7 @@ class Source:
 
     def fetch(self, offset: int, size: int) -> Array:
         """The bytes, to be read and not kept: a view if there is one, else a copy."""
-        data = self.view(offset, size)
+        data = self.borrow(offset, size)
         if data is None and (data := self.staged(offset, size)) is None:
             data = np.empty(size, np.uint8)
             self.read_into(offset, [data])
@@ -270,7 +274,15 @@ class Window(Source):
         self.whole.read_into(self.start + offset, buffers)
 
     def view(self, offset: int, size: int) -> Array | None:
-        return self.whole.view(self.start + offset, size)
+        return None if self.whole.view(0, 0) is None else self.whole.view(self.start + offset, size)
+
+    def borrow(self, offset: int, size: int) -> Array | None:
+        # Asked first, since finding a zip member's start costs a read.
+        return (
+            None
+            if self.whole.borrow(0, 0) is None
+            else self.whole.borrow(self.start + offset, size)
+        )
 
     def release(self, offset: int, size: int) -> None:
         self.whole.release(self.start + offset, size)

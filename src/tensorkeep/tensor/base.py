@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from tensorkeep.errors import UnsupportedError
+from tensorkeep.errors import UnsupportedError, advice
 from tensorkeep.format.dtypes import UNSUPPORTED, Array, Shape, Spec
 from tensorkeep.format.records import View
 from tensorkeep.format.strides import significant
@@ -186,7 +186,9 @@ class Unreadable(Tensor):
 
     def __init__(self, message: str) -> None:
         self.spec = Spec(UNSUPPORTED, ())
-        self._message = f"{message} To take the others, leave it out with select(exclude=...)."
+        self._message = f"{message} To take the others, leave it out with " + advice(
+            "select(exclude=...).", "convert's --exclude."
+        )
 
     def error(self) -> UnsupportedError:
         return UnsupportedError(self._message)

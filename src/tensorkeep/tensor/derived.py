@@ -13,6 +13,7 @@ import numpy as np
 
 from tensorkeep.format.dtypes import Array, Shape, Spec
 from tensorkeep.format.records import View
+from tensorkeep.storage import threads
 from tensorkeep.tensor.base import Extent, Place, Reindex, Tensor, box_at, inputs_first
 from tensorkeep.tensor.blocks import copy_into
 from tensorkeep.tensor.checksum import sha256
@@ -181,6 +182,7 @@ class Operation:
 
     elementwise = True
     scratch = 0  # bytes for each element that `compute` holds, besides its arguments and result
+    most_held = 1 << 62  # bytes of local arguments that are worth holding for a transposed result
 
     def recipe(self) -> Any:
         raise NotImplementedError
@@ -235,7 +237,11 @@ class Computed(Derived):
         return part
 
     def is_scattered(self) -> bool:
-        return self._region.axes[:1] > (0,)
+        size = sum(
+            [argument.spec.size * argument.spec.element.itemsize for argument in self.inputs]
+        )
+        is_cheap = not self.concurrency & (threads.DISTANT | threads.IN_ORDER)
+        return self._region.axes[:1] > (0,) and not (is_cheap and size > self.operation.most_held)
 
     def steps(self, out: Array) -> Steps:
         if not out.size and not self.operation.elementwise:
@@ -254,6 +260,11 @@ class Computed(Derived):
             copy_into(out, landed[1].apply(result))
         for tensor in blocks:
             tensor.release()
+
+
+def aligned(part: range, unit: int, length: int) -> range:
+    """The least range that holds `part` and has its ends on multiples of `unit`, or at `length`."""
+    return range(part.start // unit * unit, min(length, -(-part.stop // unit) * unit))
 
 
 def _hull(part: range) -> range:

@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tensorkeep.errors import quoted
+from tensorkeep.errors import advice, quoted
 from tensorkeep.format.dtypes import Array, DType, Spec
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.derived import Computed, Operation
@@ -114,7 +114,9 @@ class Cast(Operation):
         np.copyto(out, values, casting="unsafe")
 
     def _overflow(self, value: float) -> ValueError:
-        way_out = 'Choose a wider dtype, or pass overflow="saturate" to clamp.'
+        way_out = "Choose a wider dtype, or pass {} to clamp.".format(
+            advice('overflow="saturate"', "--saturate")
+        )
         return ValueError(
             f"Tensor {quoted(self.name)} holds {value}, which does not fit in {self.target.name} "
             f"({self.lowest} to {self.highest}). "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -95,20 +95,23 @@ class Stored(Tensor):
         return None
 
     def view(self) -> Array | None:
+        return self._over(self.source.view)
+
+    def borrow(self) -> Array | None:
+        # A strided view could make far more of the map resident than it holds.
+        return self._over(self.source.borrow) if self.contiguous else None
+
+    def _over(self, bytes_at: Callable[[int, int], Array | None]) -> Array | None:
         spec = self.spec
         if not spec.size or spec.element.bits < 8 or self.adjustments:
             return None
         low, high = self._span()
-        data = self.source.view(*self._bytes(low, high))
+        data = bytes_at(*self._bytes(low, high))
         if data is None:
             return None
         if self.contiguous:
             return np.ndarray(spec.shape, spec.dtype, data)
         return strided(data.view(spec.dtype), self.offset - low, spec.shape, self.strides)
-
-    def borrow(self) -> Array | None:
-        # A strided view could make far more of the map resident than it holds.
-        return self.view() if self.contiguous else None
 
     def release(self) -> None:
         self.source.release(*self.covering()[1:])

@@ -273,7 +273,7 @@ class _Transfer:
             return None
         if isinstance(item, Source):
             releases.append(partial(item.release, piece.where, piece.size))
-            return item.view(piece.where, piece.size)
+            return item.borrow(piece.where, piece.size)
         values = item.borrow() if item.spec.element.bits >= 8 else None
         if values is None or not values.flags.c_contiguous:
             return None
@@ -285,7 +285,7 @@ class _Transfer:
             data = b"".join(self._table.columns.items[piece.row : piece.stop])
             room[0][:] = np.frombuffer(data, np.uint8)
         elif isinstance(item, Source):
-            view = item.view(piece.where, piece.size) if len(room) == 1 else None
+            view = item.borrow(piece.where, piece.size) if len(room) == 1 else None
             if view is not None:
                 pages.touch(item, piece.where, piece.size)
                 as_bytes(room[0])[:] = view

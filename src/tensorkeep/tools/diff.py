@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tensorkeep.errors import advice
 from tensorkeep.format.dtypes import U8, Array, Spec
 from tensorkeep.read.opener import Openable, open_contents
 from tensorkeep.storage.threads import capped
@@ -51,7 +52,10 @@ def diff(
 ) -> Diff:
     """Compare two sources. Values agree if |a - b| <= atol + rtol * |b|, or both are NaN."""
     if not (0 <= rtol < np.inf and atol >= 0):
-        raise ValueError(f"rtol and atol must be numbers of at least 0, not {rtol} and {atol}.")
+        raise ValueError(
+            advice("rtol and atol", "--rtol and --atol")
+            + f" must be numbers of at least 0, not {rtol} and {atol}."
+        )
     left, right = (open_contents(source).table for source in (a, b))
     common = [name for name in left if name in right]
     pairs = {n: (readable(left[n].tensor), readable(right[n].tensor)) for n in common}

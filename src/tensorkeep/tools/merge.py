@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from tensorkeep.checkpoint import Checkpoint, delivery_of
-from tensorkeep.errors import listed, quoted
+from tensorkeep.errors import advice, listed, quoted
 from tensorkeep.read.opener import Openable, open_contents
 from tensorkeep.tensor.contents import Contents, Origin
 from tensorkeep.tensor.table import Entry, Table
@@ -46,7 +46,8 @@ def _merged(*arguments: Any) -> Contents:
             ]
             raise ValueError(
                 f"Source {number} conflicts with an earlier one on {' and '.join(found)}. "
-                "Rename or leave out one side, or pass on_conflict='first' or 'last'."
+                "Rename or leave out one side, or pass "
+                + advice("on_conflict='first' or 'last'.", "--on-conflict first or last.")
             )
         metadata |= {
             k: v for k, v in part.metadata.items() if on_conflict == "last" or k not in metadata

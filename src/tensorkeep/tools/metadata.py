@@ -40,6 +40,7 @@ def set_metadata(
             kept = {
                 k: v for k, v in (header.metadata or {}).items() if k.startswith(records.PREFIX)
             }
+            file.check_can_replace()
             plans.append((FilePlan(table, fields | kept or None), file))
         meter = Meter(progress, sum(plan.size for plan, _ in plans))
         for plan, file in plans:
@@ -54,10 +55,7 @@ def changing(
     options = Options("copy", "safetensors", stem=stem, variant=variant)
     first = read_location(location, options).file
     assert first
-    if (
-        RANK_FILE.fullmatch(first.path.replace("\\", "/").rpartition("/")[2])
-        and first.path != location.path
-    ):
+    if RANK_FILE.fullmatch(first.name) and first.path != location.path:
         raise UnsupportedError(
             f"{location.label} is a distributed checkpoint, which cannot be changed where it is. "
             "Save it as an ordinary one first."

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep.errors import listed, quoted
+from tensorkeep.errors import advice, listed, quoted
 from tensorkeep.tensor.table import Table, collision, entry_of
 from tensorkeep.transform.choice import Choice, Pattern, chosen, compiled
 
@@ -85,8 +85,9 @@ def _substitution(rule: Any, names: list[str], strict: bool) -> Renaming:
         )
     if strict and not any(map(pattern.search, names)):
         raise ValueError(
-            f"The pattern {quoted(pattern.pattern)} matches no name. Correct it, or pass "
-            f"rename(strict=False). The names at this point are {listed(names, 8)}."
+            f"The pattern {quoted(pattern.pattern)} matches no name. "
+            + advice("Correct it, or pass rename(strict=False).", "Correct that --rename.")
+            + f" The names at this point are {listed(names, 8)}."
         )
     if callable(template):
         return _changes(lambda name: pattern.sub(template, name), names)

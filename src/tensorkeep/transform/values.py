@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from tensorkeep.errors import advice, listed, warn
 from tensorkeep.format import dtypes
 from tensorkeep.format.dtypes import Array, DType, Shape, Spec
 from tensorkeep.produced import MapFunction, Produced, checked_shape
+from tensorkeep.quantized import signs
 from tensorkeep.tensor import rounding
 from tensorkeep.tensor.base import Tensor, Unreadable
 from tensorkeep.tensor.table import Table
@@ -21,7 +23,8 @@ def cast_target(dtype: Any, family: str) -> DType | None:
     if target.family != family:
         raise ValueError(
             f"{family.capitalize()}s can only be cast to another {family} type, which "
-            f"{target.name} is not. To quantize or to change the kind of number, use map()."
+            f"{target.name} is not."
+            + advice(" To quantize or to change the kind of number, use map().", "")
         )
     return target
 
@@ -39,6 +42,17 @@ def cast(
         if target and target is not own and not quantized:
             result[name] = rounding.cast(tensor, target, name, saturate)
     return changed(table, result)
+
+
+def warn_of_scales(before: Table, after: Table) -> None:
+    scales = [
+        n for n in signs.companions(before) if before[n].tensor.dtype != after[n].tensor.dtype
+    ]
+    if scales:
+        warn(
+            f"These weights are quantised, and the cast changes their scales, such as "
+            f"{listed(scales, 2)}, and not the weights themselves. {signs.way_out()}"
+        )
 
 
 def map_shapes(table: Table, where: Choice, shape: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from tensorkeep.checkpoint import Checkpoint, contents_of
-from tensorkeep.errors import quoted
+from tensorkeep.errors import advice, quoted
 from tensorkeep.format import header, limits, records
 from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.dtypes import Spec
@@ -137,7 +137,7 @@ def _check_views(file: FilePlan, aliases: dict[str, Alias]) -> None:
     if expanded > (most := limits.most_expanded(file.size)):
         raise ValueError(
             f"The views add up to {expanded:,} bytes, past the limit of {most:,} for a file of "
-            "this size. Save fewer of them, or save with dedup='tied'."
+            "this size. Save fewer of them, or pass " + advice("dedup='tied'.", "--dedup tied.")
         )
 
 
@@ -155,6 +155,6 @@ def shard_bytes(size: int | str | None) -> int | None:
         if nbytes:
             return nbytes
     raise ValueError(
-        "max_shard_size must be a positive size such as 1000000, '5GB' or '2GiB', not "
-        f"{quoted(size)}."
+        f"{advice('max_shard_size', '--max-shard-size')} must be a positive size such as 1000000, "
+        f"'5GB' or '2GiB', not {quoted(size)}."
     )

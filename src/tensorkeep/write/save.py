@@ -207,7 +207,7 @@ def write_file(
         emit(file, target, meter)
         target.flush(durable)
     else:
-        target.check_is_no_folder()
+        target.check_can_replace()
         with target.replacing(durable) as sink:
             emit(file, sink, meter)
 
@@ -223,7 +223,7 @@ def publish(
     total = sum([file.size for file in files])
     if output.shard_size is None:
         staged = target.parent().child(shards.staged_prefix() + "file.safetensors")
-        target.check_is_no_folder()
+        target.check_can_replace()
         try:
             staged.stage(target)
             fill([staged], Meter(progress, total))

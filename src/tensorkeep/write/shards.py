@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from tensorkeep.errors import FormatError, listed
+from tensorkeep.errors import FormatError, advice, listed
 from tensorkeep.format import index
 from tensorkeep.read.folder import is_index
 from tensorkeep.read.shards import weight_map
@@ -44,10 +44,11 @@ def refuse_shadowed(folder: Location, naming: index.Naming) -> None:
     """For a save that names no stem."""
     theirs = [name for name in sorted(folder.names()) if name.startswith(_DIFFUSERS)]
     if theirs:
+        option = advice("stem=", "--stem ")
         raise ValueError(
             f"{folder.label} holds {listed(theirs, 3)}, which diffusers would go on reading. Pass "
-            f"stem='{_DIFFUSERS}' to replace those weights, or stem='{naming.stem}' to save beside "
-            "them."
+            f"{option}{_DIFFUSERS!r} to replace those weights, or {option}{naming.stem!r} to save "
+            "beside them."
         )
 
 
@@ -77,7 +78,9 @@ class Replacement:
         self._durable = durable
         self._prefix = staged_prefix()
         self._staged = [self._prefix + name.replace("/", "-") for name in finals]
-        self._journal = _JOURNAL if single == index.Naming().single else f"{index_name}.{_JOURNAL}"
+        self._journal = (
+            _JOURNAL if index_name == index.Naming().index else f"{index_name}.{_JOURNAL}"
+        )
         self._journaled = False
         self._only_copy = False  # whether the staged files are all that is left
         self._protected: set[str] = set()
@@ -104,6 +107,8 @@ class Replacement:
         if self._folder.commits_at_once():
             self._commit_at_once(fill, sorted(leftovers | heads - needed))
             return
+        doomed = heads | leftovers | present.intersection(self._finals)
+        self._check_can_replace(doomed)
         try:
             # A killed save's shards may be what fills the disk.
             if heads:
@@ -117,6 +122,7 @@ class Replacement:
                 self._staged = self._finals
                 self._write_journal(leftovers)
             self._fill(fill, present, min(heads - {self._index_name} | old & present, default=None))
+            self._check_can_replace(doomed)
             self._write_journal(leftovers)
             self._commit(present, support)
         except BaseException:
@@ -126,6 +132,10 @@ class Replacement:
         self._remove(leftovers)
         self._clear(set(self._folder.names()) - needed)
         self._settle()
+
+    def _check_can_replace(self, names: set[str]) -> None:
+        for name in sorted(names) if isinstance(self._folder, LocalPath) else ():
+            self._folder.child(name).check_can_replace()
 
     def _fill(self, fill: Fill, present: set[str], model: str | None) -> None:
         at = self._folder.child

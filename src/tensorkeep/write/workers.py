@@ -29,7 +29,7 @@ def fill(
     executor: Executor | None,
 ) -> None:
     if executor is None:
-        concurrency = staged[0].concurrency
+        concurrency = staged[0].concurrency if staged else 0
         for file in files:
             concurrency |= file.table.concurrency()
         # One file system lock covers a file's writes, so files side by side are faster.

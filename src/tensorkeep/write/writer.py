@@ -142,7 +142,13 @@ class Writer:
 
     def _save(self) -> SaveResult:
         fd = self._spool.fileno()
-        source = PlainFile("", "<spool>", os.fstat(fd), "copy", os.dup(fd))
+        source = PlainFile("", "<spool>", os.fstat(fd), "copy", fd)
+        try:
+            return self._save_from(source)
+        finally:
+            source.fd = None  # the spool closes it
+
+    def _save_from(self, source: PlainFile) -> SaveResult:
         tensors: dict[str, Tensor] = {}
         for name, blocks in self._blocks.items():
             parts = [Stored(source, *block) for block in blocks]

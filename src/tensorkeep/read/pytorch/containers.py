@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tensorkeep.errors import FormatError, UnsupportedError, quoted
+from tensorkeep.errors import FormatError, UnsupportedError, not_strict, quoted
 from tensorkeep.format import limits, sniff
 from tensorkeep.format.pickles import Global, Persistent, Unpickler
 from tensorkeep.read.numpy import member_checksum
@@ -93,7 +93,7 @@ def _check_end(source: Source, end: int, what: str, strict: bool) -> None:
         rest = source.read(end, min(source.size - end, sniff.PREFIX_BYTES))
         raise FormatError(
             f"{source.label} has {source.size - end:,} bytes after the end of its {what}, which "
-            f"look like {sniff.resemblance(rest)}. Pass strict=False to read the first {what} alone."
+            f"look like {sniff.resemblance(rest)}. " + not_strict(f"to read the first {what} alone")
         )
 
 

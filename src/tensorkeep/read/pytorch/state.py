@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tensorkeep.errors import FormatError, UnsupportedError, quoted
+from tensorkeep.errors import FormatError, UnsupportedError, advice, quoted
 from tensorkeep.format import limits, skeleton
 from tensorkeep.read.formats import Options, Probe, read_source
 from tensorkeep.read.pytorch import containers
@@ -150,7 +150,7 @@ class _Namer:
         if name in self.entries:
             raise FormatError(
                 f"{self._label} holds two tensors whose keys both join to the name {quoted(name)}. "
-                "Pick a part of the file with root=."
+                f"Pick a part of the file with {advice('root=', '--root')}."
             )
         if leaf not in self.tensors:
             self.tensors[leaf] = self._builder.build(leaf.node, name)

@@ -18,9 +18,9 @@ PAUSES = (0.1, 0.4, 1.0, 2.5)  # seconds before each further attempt
 _LONGEST_PAUSE = 30.0
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _ADVICE = {
-    401: "Check the credentials, or pass them in storage_options",
+    401: "Check the credentials",
     403: "Check that the credentials may do this, and that a signed URL has not expired",
-    429: "Try again later, or pass a lower threads=",
+    429: "Try again later, with fewer requests at once",
 }
 
 

@@ -148,7 +148,7 @@ class RemotePath(Location):
             if client.has_folders:
                 client.fs.makedirs(self.path, exist_ok=True)
 
-    def check_is_no_folder(self) -> None:
+    def check_can_replace(self) -> None:
         if self._is_folder():
             raise atomic.not_a_file(self.label)
 

@@ -1,0 +1,306 @@
+"""Each scheme against the package that judges it, on random weights."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+from support import DTYPES, W, assert_same, linux_only, peak_mib, random_array, torch_to_numpy
+
+import tensorkeep as tk
+from tensorkeep.cli import main
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+def check(tensors, config, expected, name="m.weight", **tolerance):
+    """Whole, saved, sliced, transposed and in another process, it is `expected`."""
+    if not isinstance(expected, np.ndarray):
+        expected = torch_to_numpy(expected)
+    source = tk.open(tk.dumps(tensors | {"other": W}), mode="copy")
+    checkpoint = pickle.loads(pickle.dumps(source.dequantize(expected.dtype, config=config)))
+    assert sorted(checkpoint) == [name, "other"]
+    assert tk.diff({name: expected, "other": W}, tk.dumps(checkpoint), **tolerance).equal
+    whole = checkpoint[name]
+    for index in (np.s_[3:], np.s_[..., 5::7, :2:-3], np.s_[1, ..., 33:35], np.s_[:0]):
+        assert_same(checkpoint.sliced(name)[index], whole[index])
+    assert_same(checkpoint.transpose(name)[name], whole.T)
+
+
+def quantized(torch, shape, form, dtype="bfloat16", **weights):
+    """A module as compressed-tensors stores it, its config, and what that package makes of it."""
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+    from compressed_tensors.quantization.lifecycle.initialize import (
+        initialize_module_for_quantization,
+    )
+
+    torch.manual_seed(0)
+    scheme = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**weights))
+    module = torch.nn.Linear(*shape[::-1], bias=False, dtype=getattr(torch, dtype))
+    initialize_module_for_quantization(module, scheme)
+    state = {name: value.detach() for name, value in module.state_dict().items()}
+    state["weight"] = state["weight"] * 100
+    scale = torch.rand(state["weight_scale"].shape) + 0.25
+    state["weight_scale"] = (scale.log2().round().exp2() if "mx" in form else scale).to(
+        state["weight"].dtype
+    )
+    if "weight_global_scale" in state:
+        state["weight_global_scale"] = torch.tensor([1.7])
+    if "weight_zero_point" in state:
+        zero = state["weight_zero_point"]
+        state["weight_zero_point"] = (
+            torch.randint(-2, 2, zero.shape) * (not weights.get("symmetric", True))
+        ).to(zero.dtype)
+    compressor = BaseCompressor.get_value_from_registry(form)
+    stored = compressor.compress(state, scheme)
+    group = json.loads(scheme.model_dump_json())
+    config = {"quant_method": "compressed-tensors", "format": form, "config_groups": {"g": group}}
+    tensors = {f"m.{name}": value for name, value in stored.items()}
+    return tensors, {"quantization_config": config}, compressor.decompress(stored, scheme)["weight"]
+
+
+FP8, GROUPS = {"num_bits": 8, "type": "float"}, {"strategy": "group", "group_size": 32}
+NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("form", "weights"),
+    [
+        ("float-quantized", FP8 | {"strategy": "tensor"}),
+        ("float-quantized", FP8 | {"strategy": "channel"}),
+        ("float-quantized", FP8 | {"strategy": "block", "block_structure": [32, 64]}),
+        ("int-quantized", {"num_bits": 8, "strategy": "channel", "symmetric": False}),
+        ("int-quantized", {"num_bits": 8} | GROUPS),
+        *[("pack-quantized", {"num_bits": bits} | GROUPS) for bits in (2, 3, 4, 8)],
+        *[("pack-quantized", {"num_bits": bits, "symmetric": False} | GROUPS) for bits in (3, 4)],
+        ("pack-quantized", {"num_bits": 4, "strategy": "channel", "symmetric": False}),
+        ("pack-quantized", {"num_bits": 4, "strategy": "tensor", "symmetric": False}),
+        ("nvfp4-pack-quantized", NVFP4),
+        ("mxfp4-pack-quantized", {"num_bits": 4, "type": "float"} | GROUPS),
+        ("mxfp8-quantized", FP8 | GROUPS),
+    ],
+    ids=str,
+)
+def test_compressed_tensors(torch, compressed_tensors, form, weights):
+    if "mx" in form:
+        weights = weights | {"scale_dtype": torch.uint8, "zp_dtype": torch.uint8}
+    check(*quantized(torch, (70, 96), form, **weights))
+
+
+def test_modelopts_nvfp4(torch, compressed_tensors):
+    from compressed_tensors.entrypoints.convert import ModelOptNvfp4Converter
+
+    tensors, config, _ = quantized(torch, (70, 96), "nvfp4-pack-quantized", **NVFP4)
+    theirs = {"m.weight": tensors["m.weight_packed"], "m.weight_scale": tensors["m.weight_scale"]}
+    theirs |= {"m.weight_scale_2": torch.tensor(0.25), "m.input_scale": torch.tensor(2.0)}
+    converted = ModelOptNvfp4Converter(targets=["m"]).process(dict(theirs))
+    expected = tk.open(converted).dequantize(config=config)["m.weight"]
+    check(theirs, {"quantization_config": {"quant_algo": "NVFP4"}}, expected)
+
+
+@pytest.mark.parametrize("shape", [(300, 200), (100, 300), (2000, 1500)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_block_fp8_with_partial_blocks(torch, compressed_tensors, shape, dtype):
+    from compressed_tensors.entrypoints.convert import FP8BlockDequantizer
+
+    scale = torch.rand([-(-n // 128) for n in shape])
+    tensors = {"m.weight": torch.randn(shape).to(torch.float8_e4m3fn), "m.weight_scale_inv": scale}
+    expected = FP8BlockDequantizer(dtype=getattr(torch, dtype)).process(dict(tensors))["m.weight"]
+    check(tensors, {"quant_method": "fp8", "weight_block_size": [128, 128]}, expected)
+
+
+@pytest.mark.parametrize("kind", ["experts", "exponents", "fp4", "whole", "channel"])
+def test_the_other_forms_of_fp8(torch, transformers, kind):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    codes = torch.randn(4, 64, 128).to(torch.float8_e4m3fn)
+    exponents = torch.randint(120, 130, (64, 8), dtype=torch.uint8)
+    codes, scale = {
+        "experts": (codes, torch.rand(4, 2, 4)),
+        "exponents": (codes[0], exponents[:2, :4]),
+        "fp4": (codes[0].view(torch.int8), exponents.view(torch.float8_e8m0fnu)),
+        "whole": (codes[0], torch.tensor(0.3)),
+        "channel": (codes[0], torch.rand(64, 1)),
+    }[kind]
+    expected = Fp8Dequantize(None)._dequantize_one(codes, scale, torch.bfloat16)
+    config = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    check({"m.weight": codes, "m.weight_scale_inv": scale}, config, expected)
+
+
+def test_gpt_oss(torch, transformers):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    blocks = torch.randint(256, (4, 40, 3, 16), dtype=torch.uint8)
+    scales = torch.randint(100, 140, (4, 40, 3), dtype=torch.uint8)
+    tensors = {"down_proj_blocks": blocks, "down_proj_scales": scales}
+    check(
+        tensors, {"quant_method": "mxfp4"}, convert_moe_packed_tensors(blocks, scales), "down_proj"
+    )
+
+
+def words(torch, shape):
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("kind", ["plain", "reordered", "one group", "gptq_v2"])
+def test_gptq(torch, auto_round, bits, kind):
+    from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
+
+    size = -1 if kind == "one group" else 32
+    judge = qlinear_torch if kind == "gptq_v2" else qlinear_torch_zp
+    layer = judge.QuantLinear(bits, size, 96, 64, False, g_idx=kind == "reordered")
+    layer.qweight, layer.qzeros = (
+        words(torch, layer.qweight.shape),
+        words(torch, layer.qzeros.shape),
+    )
+    layer.scales = torch.rand(layer.scales.shape).half()
+    if kind == "reordered":
+        layer.g_idx = layer.g_idx[torch.randperm(96)]
+    config = {"quant_method": "gptq", "bits": bits, "group_size": size}
+    config["checkpoint_format"] = "gptq_v2" if kind == "gptq_v2" else "gptq"
+    check(
+        {f"m.{k}": v for k, v in layer.state_dict().items()}, config, layer(torch.eye(96)).T.half()
+    )
+
+
+def test_awq(torch, compressed_tensors):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.entrypoints.convert import AutoAWQConverter
+
+    tensors = {"m.qweight": words(torch, (96, 5)), "m.qzeros": words(torch, (3, 5))}
+    tensors["m.scales"] = torch.rand(3, 40).half()
+    converter = AutoAWQConverter(group_size=32)
+    converted = {name[2:]: value for name, value in converter.process(dict(tensors)).items()}
+    [scheme] = converter.update_config(None).config_groups.values()
+    judge = BaseCompressor.get_value_from_registry("pack-quantized")
+    config = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}
+    check(tensors, config, judge.decompress(converted, scheme)["weight"])
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.parametrize(
+    ("nested", "storage"), [(False, "uint8"), (True, "uint8"), (True, "bfloat16")]
+)
+def test_bitsandbytes(torch, bitsandbytes, kind, nested, storage):
+    functions = bitsandbytes.functional
+    shape = (301, 77) if storage == "uint8" else (300, 76)
+    options = {
+        "quant_type": kind,
+        "compress_statistics": nested,
+        "quant_storage": getattr(torch, storage),
+    }
+    packed, state = functions.quantize_4bit(torch.randn(shape), **options)
+    tensors = {f"m.weight.{name}": value for name, value in state.as_dict(packed=True).items()}
+    expected = functions.dequantize_4bit(packed, state).reshape(shape)
+    check(tensors | {"m.weight": packed}, {"quant_method": "bitsandbytes"}, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("mode", "bits"), [*[("affine", n) for n in (2, 3, 4, 5, 6, 8)], ("mxfp4", 4)]
+)
+def test_mlx(mlx, mode, bits):
+    settings = {"group_size": 32, "bits": bits, "mode": mode}
+    parts = mlx.quantize(mlx.random.normal((2, 40, 96)), **settings)
+    expected = np.array(mlx.dequantize(*parts, **settings, dtype=mlx.float32))
+    tensors = dict(zip(["m.weight", "m.scales", "m.biases"], map(np.array, parts), strict=False))
+    config = {"quantization": {"group_size": 64, "bits": 4, "m": settings}}
+    check(tensors, config, expected, atol=1e-6)
+
+
+def test_a_real_model_is_quantised_dequantised_and_loaded(
+    torch, transformers, bitsandbytes, published, tmp_path
+):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+    folder = published("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = load(folder, quantization_config=config, device_map="cpu", dtype=torch.float32)
+    model.save_pretrained(tmp_path / "nf4")
+    arguments = [str(tmp_path / "nf4"), str(tmp_path / "plain"), "--dequantize", "float32"]
+    assert main(["convert", *arguments, "--copy-files"]) == 0
+    ours, theirs = load(tmp_path / "plain"), model.dequantize(torch.float32)
+    assert not hasattr(ours.config, "quantization_config")
+    assert tk.diff(ours.state_dict(), theirs.state_dict(), rtol=1e-6).equal
+    tokens = torch.tensor([[504, 3575, 282, 4649, 314]])
+    assert torch.allclose(ours(tokens).logits, theirs(tokens).logits, atol=1e-3)
+
+
+BLOCKS = {"quant_method": "fp8", "weight_block_size": [64, 64]}
+
+
+def block_fp8(scale=1.0):
+    codes = random_array(np.random.default_rng(0), "F8_E4M3", (100, 130))
+    return {"m.weight": codes, "m.weight_scale_inv": np.full((2, 3), scale, "f4")}
+
+
+def test_the_tables_agree_with_plain_arithmetic(monkeypatch):
+    rng = np.random.default_rng(1)
+    for dtype in ("bfloat16", "float32", "float64"):
+        tensors = block_fp8() | {"m.weight_scale_inv": rng.random((2, 3), "f4")}
+        scales = np.kron(tensors["m.weight_scale_inv"], np.ones((64, 64), "f4"))[:100, :130]
+        expected = (tensors["m.weight"].astype("f4") * scales).astype(dtype)
+        for least in (1, 1 << 40):
+            monkeypatch.setattr("tensorkeep.quantized.operations._WORTH_A_TABLE", least)
+            check(tensors, BLOCKS, expected)
+
+
+def test_only_a_value_that_is_there_can_overflow():
+    with pytest.raises(ValueError, match=r"'m\.weight' holds .* float16"):
+        tk.load(tk.open(block_fp8(1000)).dequantize("float16", config=BLOCKS))
+    small = block_fp8(1000) | {"m.weight": np.ones((100, 130), DTYPES["F8_E4M3"])}
+    assert (tk.open(small).dequantize("float16", config=BLOCKS)["m.weight"] == 1000).all()
+
+
+@pytest.mark.parametrize(
+    ("extra", "config", "error", "message"),
+    [
+        ({}, None, tk.UnsupportedError, r"no config\.json"),
+        ({}, {"quant_method": "hqq"}, tk.UnsupportedError, "'hqq'"),
+        ({}, {"quant_method": "gptq"}, tk.UnsupportedError, "'gptq' does not explain"),
+        ({}, BLOCKS | {"weight_block_size": [128, 128]}, tk.FormatError, r"F32 \[2, 3\]"),
+        ({}, {"quant_method": "fp8"}, tk.FormatError, "does not fit its config"),
+        ({"n.weight": W.astype(DTYPES["F8_E4M3"])}, BLOCKS, tk.UnsupportedError, r"'n\.weight'"),
+        ({"m.comfy_quant": np.zeros(2, "u1")}, BLOCKS, tk.UnsupportedError, "ComfyUI"),
+    ],
+)
+def test_what_is_not_known_is_refused_by_name(extra, config, error, message):
+    with pytest.raises(error, match=message):
+        tk.open(block_fp8() | extra).dequantize(config=config)
+
+
+def test_the_config_is_read_from_beside_the_source(tmp_path):
+    tk.save(block_fp8(), tmp_path, max_shard_size=100)
+    config = {"text_config": {"quantization_config": BLOCKS}, "limit": float("inf")}
+    (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    checkpoint = pickle.loads(pickle.dumps(tk.open(tmp_path).select("m")))
+    assert checkpoint.dequantize().infos["m.weight"].code == "BF16"
+    assert list(tk.open({"w": W}).dequantize()) == ["w"]
+
+
+def test_other_arithmetic_points_here():
+    checkpoint = tk.open(block_fp8())
+    with pytest.warns(UserWarning, match=r"weight_scale_inv.*dequantize\(\)"):
+        checkpoint.cast("bfloat16")
+    with pytest.raises(ValueError, match=r"dequantize\(\)"):
+        tk.combine(np.add, checkpoint, checkpoint)
+    adapter = tk.adapters.lora({"m.lora_A.weight": W, "m.lora_B.weight": W.T})
+    with pytest.raises(ValueError, match=r"dequantize\(\)"):
+        checkpoint.adapt(adapter)
+
+
+@linux_only
+def test_a_weight_that_is_stored_transposed_streams(tmp_path):
+    code = """
+        import os; os.chdir(sys.argv[1])
+        def lazy(dtype, rows, columns):
+            parts = lambda: (np.ones((8, columns), dtype) for _ in range(rows // 8))
+            return tk.Lazy(dtype, (rows, columns), parts)
+        tk.save({"m.qweight": lazy("i4", 2048, 10240), "m.qzeros": lazy("i4", 128, 1280),
+                 "m.scales": lazy("f2", 128, 10240)}, "q")
+        config = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+        tk.save(tk.open("q").dequantize(config=config), os.devnull)
+    """
+    assert peak_mib(code, tmp_path) < 110
