@@ -32,7 +32,8 @@ def test_the_public_names_are_the_intended_ones():
         "values",
     }
     expected = (
-        "adapt aliases cast close concat dequantize infos map metadata raw rename renumber select sliced "
+        "adapt aliases cast close concat dequantize infos map metadata raw rename renumber select "
+        "sliced "
         "split tie transpose"
     )
     assert members == set(expected.split())

@@ -20,6 +20,8 @@ def with_field(text):
     return f'{{"w":{{{ENTRY},"x":{text}}}}}'
 
 
+NOT_TEXT = f'{{"__metadata__":{{"a":1}},"w":{{{ENTRY}}}}}'
+ONLY_METADATA = f'{{"__metadata__":{{{ENTRY}}}}}'
 REFUSED_BY_BOTH = [
     *map(
         with_shape,
@@ -37,11 +39,11 @@ REFUSED_BY_BOTH = [
     f'{{"\\udc00":{{{ENTRY}}}}}',
     f'{{"a\tb":{{{ENTRY}}}}}',
     f'{{"w":{{"dtype":"F32",{ENTRY}}}}}',
-    f'{{"__metadata__":{{"a":1}},"w":{{{ENTRY}}}}}',
+    NOT_TEXT,
     f'{{"__metadata__":{{"a":"\\ud800"}},"w":{{{ENTRY}}}}}',
     f'{{"__metadata__":[],"w":{{{ENTRY}}}}}',
     f'{{"__metadata__":{{}},"__metadata__":{{}},"w":{{{ENTRY}}}}}',
-    f'{{"__metadata__":{{{ENTRY}}}}}',
+    ONLY_METADATA,
     f'{{"w":{{{ENTRY}}}{{"e":{{"dtype":"U8","shape":[0],"data_offsets":[24,24]}}}}',
     f'{{"w":{{{ENTRY}}}}}x',
     f'{{"w":{{{ENTRY}}}}}'.encode("utf-8-sig"),
@@ -71,6 +73,9 @@ ACCEPTED = [
 @pytest.mark.parametrize("strict", [True, False])
 def test_a_bad_header_is_refused_by_path(text, strict, path):
     path.write_bytes(file_of(text, W.tobytes()))
+    if not strict and text in (NOT_TEXT, ONLY_METADATA):
+        assert_same(tk.load(path, strict=False), {"w": W} if text == NOT_TEXT else {})
+        return
     with pytest.raises(tk.FormatError, match=path.name):
         tk.open(path, strict=strict)
 

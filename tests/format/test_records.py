@@ -42,6 +42,12 @@ def test_tree_version_1_opens():
     assert tree == {"lr": 0.5, 7: (None, True, 1, 1.5, "é"), "seed": 2**100, "best": -np.inf}
 
 
+def test_tree_version_2_opens():
+    tree = tk.load_tree(DATA / "tree-v2.safetensors")
+    assert_same(tree.pop("w"), W)
+    assert tree == {"raw": b"\0\xff", "out": Path("runs/1"), "dtype": np.dtype("float16")}
+
+
 def test_records_are_written_as_the_docs_describe():
     data = tk.dumps({"w": W, "t": W, "v": W[::-1, 1]}, dedup="views", checksums=True)
     assert {key: json.loads(text) for key, text in header_of(data)["__metadata__"].items()} == {
@@ -56,7 +62,7 @@ def test_records_are_written_as_the_docs_describe():
 @pytest.mark.parametrize("name", ["aliases", "checksums", "tree", "future"])
 def test_a_record_from_a_later_release_is_refused_by_name(name):
     with pytest.raises(tk.UnsupportedError, match=rf"tensorkeep\.{name}.*upgrade"):
-        tk.open(with_record(name, {"version": 2}))
+        tk.open(with_record(name, {"version": 3 if name == "tree" else 2}))
 
 
 @pytest.mark.parametrize(

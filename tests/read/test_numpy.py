@@ -39,7 +39,7 @@ def test_an_npy_is_one_zero_copy_tensor(version):
     assert np.shares_memory(tk.loads(data)["tensor"], np.frombuffer(data, "u1"))
 
 
-@pytest.mark.parametrize("dtype", [object, "U3", "c16", [("a", "f4")], DTYPES["BF16"]])
+@pytest.mark.parametrize("dtype", [object, "U3", "c16", [("a", "f4")], DTYPES["F8_E4M3"]])
 def test_an_alien_dtype_is_named_and_the_others_stay_readable(dtype):
     checkpoint = tk.open(forge.zipped({"odd.npy": npy(np.zeros(2, dtype)), "w.npy": npy(W)}))
     assert_same(checkpoint["w"], W)

@@ -51,7 +51,7 @@ def test_burns_files_read_as_torch_reads_them(torch, burn_samples, mode):
         tk.open(burn_samples / "broken.pt")
 
 
-@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
 @pytest.mark.parametrize("zipped", [True, False])
 def test_what_torch_writes_reads_back(torch, protocol, zipped, mode):
     base = torch.arange(24.0).reshape(1, 2, 3, 4)
@@ -172,8 +172,6 @@ def test_tensors_that_cannot_be_read_are_named_and_the_rest_can(torch):
         checkpoint = tk.open(
             saved(torch, {f"the_{k}": v for k, v in odd.items()} | {"w": torch.tensor(W)})
         )
-        script = io.BytesIO()
-        torch.jit.save(torch.jit.script(torch.nn.Linear(1, 1)), script)
     for kind in odd:
         with pytest.raises(tk.UnsupportedError, match=f"'the_{kind}'.*{kind}"):
             checkpoint[f"the_{kind}"]
@@ -181,8 +179,6 @@ def test_tensors_that_cannot_be_read_are_named_and_the_rest_can(torch):
         with pytest.raises(tk.UnsupportedError):
             everything(checkpoint.cast("float16"))
     assert_same(tk.load(checkpoint.select(exclude="the_")), {"w": W})
-    with pytest.raises(tk.UnsupportedError, match="TorchScript"):
-        tk.open(script)
 
 
 def test_sharded_bin_files_open_by_their_index(torch, tmp_path):

@@ -109,3 +109,48 @@ def test_hundreds_of_shards_open_with_few_descriptors(tmp_path, mode):
         print(sum(int(array[0]) for array in tk.load(sys.argv[1], mode=sys.argv[2]).values()))
     """
     assert int(run_python(code, tmp_path, mode)) == sum(range(300))
+
+
+def test_resharding_in_place_keeps_what_the_index_omits(folder):
+    tk.save(tk.open(folder), folder, max_shard_size="5GB")
+    assert os.listdir(folder) == ["model.safetensors"]
+    assert_same(tk.load(folder), EXPECTED)
+
+
+def test_a_sloppy_index_needs_strict_false(folder):
+    write_index(folder, {"w": ONE, "b": TWO, "absent": TWO})
+    with pytest.raises(tk.FormatError, match=r"'absent'.*strict=False"):
+        tk.open(folder)
+    assert_same(tk.load(folder, strict=False), EXPECTED)
+    tk.save({"a": W, "w": W + 1}, folder / ONE)
+    write_index(folder, {"a": ONE, "b": TWO})
+    with pytest.raises(tk.FormatError, match=r"Both .* hold tensor 'w'.*strict=False"):
+        tk.open(folder)
+    assert sorted(tk.open(folder, strict=False)) == ["a", "b", "extra"]
+
+
+def test_an_index_left_from_another_build_names_the_shards_that_are_there(folder):
+    write_index(folder, {"w": "model-00001-of-00005.safetensors"})
+    with pytest.raises(tk.FormatError, match=f"stale.*{ONE}.*{TWO}.*merge"):
+        tk.open(folder)
+
+
+def test_a_published_model_in_shards_is_renamed_and_loaded_from_its_columns(
+    published, tmp_path, monkeypatch
+):
+    whole = tk.open(published("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    assert len(tk.save(whole, tmp_path, max_shard_size="50MB").files) > 5
+    expected = {
+        name.removeprefix("model."): array
+        for name, array in tk.load(whole).items()
+        if "norm" not in name
+    }
+    monkeypatch.setattr(
+        "tensorkeep.tensor.stored.Stored.__init__",
+        lambda *_, **__: pytest.fail("a tensor was made"),
+    )
+    for mode in ("view", "copy"):
+        assert_same(
+            tk.load(tk.open(tmp_path, mode=mode).select(exclude="norm").rename((r"^model\.", ""))),
+            expected,
+        )

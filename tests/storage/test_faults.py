@@ -18,7 +18,8 @@ from tensorkeep.storage import kernel
 pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*fork")]
 
 CALLS = (
-    "open close pwrite ftruncate read preadv lseek fsync link replace unlink stat lstat fstat chmod mkdir "
+    "open close pwrite ftruncate read preadv lseek fsync link replace unlink stat lstat fstat "
+    "chmod mkdir "
     "listdir dup"
 )
 OLD, NEW = ({f"t{i}": np.full(6, value + i, "f4") for i in range(4)} for value in (10, 20))
@@ -185,6 +186,96 @@ def test_a_mount_without_rename_takes_a_new_file_and_refuses_an_overwrite(tmp_pa
         with pytest.raises(OSError, match="pass a file object"):
             save(dest, size)
     assert state_of(dest, size) == "old"
+    assert set(os.listdir(tmp_path)) == {"config.json", *map(os.path.basename, files)}
+
+
+@pytest.mark.parametrize("size", [None, 48])
+@pytest.mark.parametrize("how", ["error", "kill"])
+def test_a_fault_at_any_call_of_an_update_leaves_a_whole_checkpoint(tmp_path, size, how):
+    def fault():
+        if how == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if sys._getframe(2).f_code.co_name != "__del__":
+            raise OSError(errno.EIO, "injected")
+
+    changes, states = {"t0": NEW["t0"], "t3": NEW["t3"]}, set()
+    new = {"t2": OLD["t2"], **changes}
+    for at in itertools.count():
+        dest = prepare(tmp_path, size, size)
+        if not (pid := os.fork()):
+            status = 1
+            try:
+                with injected(at, fault) as made:
+                    tk.update(dest, changes, drop=["t1"], durable=True)
+                status = 0 if len(made) <= at else 2
+            finally:
+                os._exit(status)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        arrays = tk.load(dest)
+        states.add("t1" in arrays)
+        assert_same(arrays, OLD if "t1" in arrays and status in (1, -9) else new)
+        tk.update(dest, changes, drop=arrays.keys() & {"t1"})
+        assert_same(tk.load(dest), new)
+        assert_next_save_clears_up(tmp_path, dest, size)
+        if not status:
+            break
+    assert states == {True, False}
+
+
+@pytest.mark.parametrize("size", [None, 24, 1000])
+@pytest.mark.parametrize("lacking", [(), ("tmpfile",)])
+def test_durable_syncs_each_file_before_its_name_and_the_folder_last(
+    tmp_path, size, lacking, monkeypatch
+):
+    dest, events = prepare(tmp_path, size, size), []
+    sync, replace = os.fsync, os.replace
+    monkeypatch.setattr(os, "fsync", lambda fd: events.append(os.fstat(fd).st_ino) or sync(fd))
+    monkeypatch.setattr(os, "replace", lambda a, b: events.append(str(b)) or replace(a, b))
+    with injected(-1, None, lacking=lacking):
+        files = save(dest, size).files
+    published = len(events) - events[::-1].index(files[-1])
+    assert {os.stat(file).st_ino for file in files} <= set(events[:published])
+    assert events[-1] == tmp_path.stat().st_ino
+
+
+def test_on_macos_durable_asks_the_drive_itself(path, monkeypatch):
+    import fcntl
+
+    asked = []
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda fd, command: asked.append(command))
+    monkeypatch.setattr(os, "fsync", lambda fd: pytest.fail("fsync is not enough there"))
+    save(path, None)
+    assert asked == [51, 51]  # the file and its folder
+
+
+@pytest.mark.parametrize("size", [None, "6MB"])
+def test_a_mount_that_only_writes_forward_takes_new_shards_and_checksums(
+    tmp_path, size, monkeypatch
+):
+    real_open, real_write = os.open, os.pwrite
+
+    def open_once(path, flags, *rest, **more):
+        if flags & (os.O_WRONLY | os.O_RDWR) and os.path.isfile(path):
+            raise OSError(errno.EPERM, "a file is written once")
+        return real_open(path, flags, *rest, **more)
+
+    def write_forward(fd, data, position):
+        if position != os.fstat(fd).st_size:
+            raise OSError(errno.EINVAL, "out of order")
+        return real_write(fd, data, position)
+
+    monkeypatch.setattr(os, "open", open_once)
+    monkeypatch.setattr(os, "pwrite", write_forward)
+    monkeypatch.setattr(kernel, "reserve", lambda fd, size: None)
+    tensors, dest = (
+        {name: np.arange(10**6) + ord(name) for name in "ab"},
+        prepare(tmp_path, "none", size),
+    )
+    with injected(-1, None, lacking=("replace", "link", "tmpfile", "chmod", "ftruncate")):
+        files = tk.save(tensors, dest, max_shard_size=size, checksums=True).files
+    assert_same(tk.load(dest, verify=True), tensors)
     assert set(os.listdir(tmp_path)) == {"config.json", *map(os.path.basename, files)}
 
 

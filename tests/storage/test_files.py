@@ -1,5 +1,8 @@
+import gzip
+import io
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -149,3 +152,76 @@ def test_no_thread_is_left_behind(path):
     with pytest.raises(ValueError, match="does not fit"):
         tk.dumps(tk.open({"w": np.full(1 << 23, 1e9, "f4")}).cast("float16"))
     assert set(threading.enumerate()) <= before
+
+
+@pytest.mark.parametrize("kind", ["path", "file object"])
+def test_a_file_that_is_rewritten_in_place_is_an_error_never_a_mix(path, kind):
+    tk.save({"a": W, "b": -W}, path)
+    os.utime(path, (0, 0))
+    with open(path, "r+b") as file:
+        checkpoint = tk.open(path if kind == "path" else file, mode="copy")
+        assert_same(checkpoint["a"], W)
+        with open(path, "r+b") as other:
+            other.write(tk.dumps({"a": -W, "b": W}))
+        for read in (tk.load, tk.dumps, lambda c: c["b"]):
+            with pytest.raises(tk.Error, match="has changed"):
+                read(checkpoint)
+
+
+def test_two_checkpoints_in_threads_share_one_file_object():
+    class Slow(io.BytesIO):
+        def read(self, size):
+            time.sleep(1e-5)  # between the seek and the read
+            return super().read(size)
+
+    tensors = {str(i): W + i for i in range(8)}
+    file = Slow(tk.dumps(tensors))
+    with ThreadPoolExecutor(4) as executor:
+        for found in executor.map(lambda _: dict(tk.open(file)), range(20)):
+            assert_same(found, tensors)
+
+
+@posix_only
+def test_forked_workers_do_not_share_a_file_objects_position(path):
+    tk.save({str(i): np.full(3000, i) for i in range(20)}, path)
+    path.with_name("gz").write_bytes(gzip.compress(path.read_bytes()))
+    code = """
+        import gzip, os, sys, tensorkeep as tk
+        plain, packed = tk.open(open(sys.argv[1], "rb")), tk.open(gzip.open(sys.argv[2]))
+        for _ in range(3):
+            if not os.fork():
+                wrong = any((plain[str(i % 20)] != i % 20).any() for i in range(0, 9000, 7))
+                try:
+                    packed["0"]
+                except tk.Error as error:
+                    os._exit(wrong or "fork" not in str(error))
+                os._exit(2)
+        print([os.wait()[1] for _ in range(3)])
+    """
+    assert run_python(code, path, path.with_name("gz")) == "[0, 0, 0]\n"
+
+
+@pytest.mark.parametrize("size", [None, 24])
+def test_a_relative_path_means_what_it_meant_at_the_call(tmp_path, monkeypatch, size):
+    (other := tmp_path / "other").mkdir()
+    monkeypatch.chdir(tmp_path)
+    moving = tk.Lazy("float32", (2, 3), lambda: os.chdir(other) or W)
+    assert tk.save({"a": moving, "b": W}, "saved", max_shard_size=size).files[0].startswith("saved")
+    os.chdir(tmp_path)
+    checkpoint = tk.open("saved", mode="copy")
+    with tk.Writer("written", max_shard_size=size) as writer:
+        writer.add("a", moving)
+    assert not os.listdir(other) and "a" in tk.open(tmp_path / "written")
+    assert_same(checkpoint, {"a": W, "b": W})
+
+
+def test_a_checksum_covers_the_bytes_that_were_written():
+    array = np.zeros(3 << 20, "f4")
+
+    class Meddling(io.BytesIO):
+        def write(self, data):
+            np.add(array, 1, out=array)  # as training would, between the hash and the write
+            return super().write(data)
+
+    tk.save({"w": array}, file := Meddling(), checksums=True)
+    assert tk.verify(file.getvalue()) == tk.Verification([], 1)

@@ -120,17 +120,17 @@ def test_only_the_ranges_asked_for_are_fetched(s3_options, s3fs, monkeypatch):
 
     monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", counting)
     checkpoint = tk.open("s3://bucket/ranges", storage_options=s3_options)
-    assert fetched == [512]
+    assert fetched == [65536]
     assert_same(checkpoint["w"], W)
     assert_same(checkpoint.sliced("big")[5:7], BIG[5:7])
-    assert fetched == [512, 24, 8000]
+    assert fetched == [65536, 24, 8000]
 
 
 @pytest.mark.parametrize(
     ("fault", "error"), [("short", tk.FormatError), ("no ranges", tk.UnsupportedError)]
 )
 def test_a_bad_http_server_gives_an_error_never_wrong_values(fsspec, s3fs, fault, error):
-    data = tk.dumps({"big": BIG[:10]})
+    data = tk.dumps({"big": BIG[:100]})
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -152,6 +152,79 @@ def test_a_bad_http_server_gives_an_error_never_wrong_values(fsspec, s3fs, fault
                 checkpoint["big"]
         finally:
             server.shutdown()
+
+
+@pytest.fixture
+def s3_calls(s3fs, monkeypatch):
+    """Each call's name, and how many were under way when it began."""
+    calls, busy, call = [], [], s3fs.S3FileSystem._call_s3
+
+    async def noting(self, method, *args, **kwargs):
+        busy.append(method)
+        calls.append((method, busy.count(method)))
+        try:
+            return await call(self, method, *args, **kwargs)
+        finally:
+            busy.remove(method)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", noting)
+    return calls
+
+
+@pytest.mark.parametrize("size", [None, "25MB"])
+def test_a_first_save_uploads_side_by_side_and_copies_nothing(s3_options, s3_calls, size):
+    made = []
+    lazy = tk.Lazy("float32", W.shape, lambda: made.append(1) or W)
+    tensors = {name: BIG + i for i, name in enumerate("abcd")}
+    url, options = f"s3://bucket/{uuid.uuid4().hex}", {"storage_options": s3_options}
+    tk.save(tensors | {"z": lazy}, url, max_shard_size=size, checksums=True, **options)
+    assert max(busy for method, busy in s3_calls if method == "upload_part") > 1
+    assert made == [1] and not [method for method, _ in s3_calls if "copy" in method]
+    assert_same(tk.load(url, verify=True, **options), tensors | {"z": W})
+
+
+def test_a_cached_listing_never_answers(s3_options, s3fs):
+    url, options = "s3://bucket/listed/m", {"storage_options": s3_options}
+    tk.save({"w": W}, url, **options)
+    tk.open("s3://bucket/listed", **options)
+    s3fs.S3FileSystem(**s3_options, skip_instance_cache=True).pipe(url, tk.dumps({"big": BIG[0]}))
+    assert list(tk.open(url, **options)) == ["big"]
+
+
+def test_a_file_and_a_folder_cannot_share_a_url(store):
+    url, options, _ = store
+    tk.save({"w": W}, f"{url}/file", **options)
+    tk.save({"w": W}, f"{url}/folder", max_shard_size=1, **options)
+    with pytest.raises(NotADirectoryError, match="shards need a folder"):
+        tk.save({"w": -W}, f"{url}/file", max_shard_size=1, **options)
+    with pytest.raises(IsADirectoryError, match="max_shard_size"):
+        tk.save({"w": -W}, f"{url}/folder", **options)
+
+
+@pytest.mark.parametrize("cache", ["simplecache", "filecache", "blockcache"])
+@pytest.mark.parametrize("size", [None, 24])
+def test_through_a_cache_a_load_gives_the_last_save(s3_options, tmp_path, cache, size):
+    url = f"s3://bucket/{uuid.uuid4().hex}"
+    cached = {"storage_options": {"s3": s3_options, cache: {"cache_storage": str(tmp_path)}}}
+    for i, prefix in enumerate([f"{cache}::", f"{cache}::", ""]):
+        tensors = {"a": W + i, "b": W - i - 1}
+        tk.save(
+            tensors,
+            prefix + url,
+            max_shard_size=size,
+            **cached if prefix else {"storage_options": s3_options},
+        )
+        assert_same(tk.load(f"{cache}::{url}", **cached), tensors)
+
+
+def test_a_store_that_does_not_say_is_asked_once_for_a_load(fsspec, monkeypatch):
+    url, tensors = f"memory://{uuid.uuid4().hex}", {str(i): BIG + i for i in range(3)}
+    tk.save(tensors, url)
+    checkpoint, system = tk.open(url), type(fsspec.filesystem("memory"))
+    asked, info = [], system.info
+    monkeypatch.setattr(system, "info", lambda *args: asked.append(1) or info(*args))
+    assert_same(tk.load(checkpoint), tensors)
+    assert asked == [1]
 
 
 def test_file_urls_chained_urls_and_remote_pytorch_files(fsspec, path):

@@ -1,4 +1,4 @@
-"""Random chains of transforms, over every kind of source and mode, with plain numpy as the judge."""
+"""Random chains of transforms, over every kind of source and mode, with numpy as the judge."""
 
 import io
 import pickle

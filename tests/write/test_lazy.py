@@ -1,5 +1,9 @@
+import gc
 import io
+import itertools
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -96,3 +100,110 @@ def test_a_writer_goes_on_after_a_refused_tensor(path):
         with pytest.raises(KeyError, match="'absent'"):
             writer.alias("a", "absent")
     assert_same(tk.load(path), {"w": W})
+
+
+@pytest.mark.parametrize("width", [3, 1 << 18, 1 << 21])
+def test_functions_that_interleave_do_not_see_each_others_buffer(width):
+    buffer = np.empty((2, width), "f4")
+
+    def lazy(value, blocks=3):
+        def rows():
+            for _ in range(blocks):
+                buffer[:] = value
+                yield buffer
+
+        return tk.Lazy("float32", (6, width), rows)
+
+    assert tk.diff({"w": lazy(1)}, {"w": lazy(2)}).changed["w"].count == 6 * width
+    joined = tk.open({"a": lazy(1), "b": lazy(2)}).concat(["a", "b"], "w", axis=1)
+    assert (tk.loads(tk.dumps(joined))["w"].reshape(6, 2, width) == [[1], [2]]).all()
+    # A surplus shows only if each function is run to its end.
+    with pytest.raises(ValueError, match="'a' is declared"):
+        tk.dumps(tk.open({"a": lazy(1, 4), "b": lazy(2)}).concat(["a", "b"], "w", axis=1))
+
+
+def test_functions_run_once_in_file_order_across_shards_in_the_calling_thread(tmp_path):
+    calls, big = [], np.zeros((3, 1 << 20), "f4")
+
+    def lazy(name):
+        return tk.Lazy(
+            "float32", big.shape, lambda: calls.append((name, threading.get_ident())) or big
+        )
+
+    checkpoint = tk.open({name: lazy(name) for name in "badc"}).cast("float16").transpose("d")
+    tk.save(checkpoint, tmp_path, max_shard_size=big.nbytes, threads=4)
+    assert calls == [(name, threading.get_ident()) for name in "abcd"]
+
+
+def test_concurrent_functions_run_side_by_side(tmp_path, monkeypatch):
+    monkeypatch.setattr("tensorkeep.storage.threads.cores", lambda: 2)
+    both, big = threading.Barrier(2), np.zeros(5 << 20, "u1")
+    checkpoint = tk.open({"a": big, "b": big + 1})
+    tk.save(checkpoint.map(lambda x: x + both.wait(20) * 0, concurrent=True), tmp_path / "m")
+    assert_same(tk.load(tmp_path / "m"), checkpoint)
+
+
+def test_a_long_wait_for_the_lock_warns_and_names_the_way_out(monkeypatch):
+    monkeypatch.setattr("tensorkeep.tensor.user_code.PATIENCE", 0.01)
+    mapped, futures = tk.open({"w": W}).map(abs), []
+    with (
+        ThreadPoolExecutor() as executor,
+        pytest.warns(RuntimeWarning, match="concurrent=True") as seen,
+    ):
+
+        def impatient():
+            futures.append(executor.submit(mapped.get, "w"))
+            while not seen:
+                pass
+            return W
+
+        tk.dumps({"x": tk.Lazy("float32", (2, 3), impatient)})
+        assert_same(futures[0].result(), W)
+        soup = tk.Lazy(
+            "float32", (2, 3), lambda: executor.submit(mapped.get, "w").result(20), concurrent=True
+        )
+        assert tk.dumps({"w": soup}) == tk.dumps({"w": W}) and len(seen) == 1
+
+
+def test_an_error_from_user_code_keeps_its_type_and_names_the_tensor():
+    for source in ({"w": tk.Lazy("u1", 1, lambda: {}[0])}, tk.open({"w": W}).map(lambda _: {}[0])):
+        with pytest.raises(KeyError) as caught:
+            tk.dumps(source)
+        assert "'w'" in caught.value.__notes__[0]
+
+
+def test_values_on_disk_are_fetched_as_they_are_written(h5py, tmp_path, monkeypatch):
+    events, fetch = [], h5py.Dataset.__array__
+    monkeypatch.setattr(
+        h5py.Dataset, "__array__", lambda *a, **k: events.append("fetch") or fetch(*a, **k)
+    )
+    tensors = {name: np.full(3 << 20, ord(name), ">i2") for name in "ab"}
+    with h5py.File(tmp_path / "h5", "w") as file:
+        file.update(tensors)
+        tk.save(file, tmp_path / "m", progress=lambda *_: events.append("write"))
+    assert [kind for kind, _ in itertools.groupby(events)] == ["write", "fetch"] * 2 + ["write"]
+    assert (tmp_path / "m").read_bytes() == tk.dumps(tensors)
+
+
+def test_extend_appends_rows_and_close_needs_no_with_block(path):
+    writer = tk.Writer(path, checksums=True)
+    for i in range(3):
+        writer.extend("x", W + i)
+        writer.extend("y", np.arange(i))
+    writer.alias("tied", "x")
+    writer.extend("tied", W[:1])
+    for name, rows in [("x", W.T), ("x", W.astype("f8")), ("z", np.float32(1))]:
+        with pytest.raises(ValueError, match="rows"):
+            writer.extend(name, rows)
+    assert writer.close() is writer.close() is writer.result
+    x = np.concatenate([W, W + 1, W + 2, W[:1]])
+    assert path.read_bytes() == tk.dumps(
+        {"x": x, "y": np.array([0, 0, 1]), "tied": x}, checksums=True
+    )
+
+
+def test_a_writer_that_is_dropped_unclosed_warns(path):
+    with pytest.warns(RuntimeWarning, match="nothing was saved"):
+        tk.Writer(path).add("w", W)
+        gc.collect()
+    assert not os.listdir(path.parent)

@@ -133,6 +133,7 @@ def test_torch_tensors_are_saved_by_value(torch):
         ({"\ud800": W}, {}, ValueError, "surrogate"),
         ({"__metadata__": W}, {}, ValueError, "__metadata__"),
         ([W], {}, TypeError, "mapping"),
+        ((pair for pair in [("w", W)]), {}, TypeError, "Writer"),
         ({"w": W}, {"metadata": {"epoch": 1}}, TypeError, "'epoch'"),
         ({"w": W}, {"metadata": {"tensorkeep.x": ""}}, ValueError, "reserved"),
         ({"w": W}, {"dedup": True}, ValueError, "dedup"),

@@ -1,10 +1,14 @@
+import concurrent.futures
 import json
 import os
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import W, assert_same, header_of, posix_only
+from support import W, assert_same, header_of, posix_only, run_python
 
 import tensorkeep as tk
 from tensorkeep.write.plan import shard_bytes
@@ -122,3 +126,78 @@ def test_transformers_loads_our_tied_shards_and_we_load_its(torch, transformers,
     assert_same(
         tk.open(theirs).tie("lm_head.weight", "transformer.wte.weight"), original.state_dict()
     )
+
+
+SAVER = """
+import sys, numpy as np, tensorkeep as tk
+for turn in range(25):
+    value = int(sys.argv[2]) * 100 + turn
+    tk.save({f"t{i}": np.full(6, value, "f4") for i in range(4)}, sys.argv[1], max_shard_size=24)
+"""
+
+
+def test_processes_and_threads_take_turns_in_one_folder(tmp_path):
+    def save(number):
+        if number > 1:
+            return run_python(SAVER, tmp_path, number)
+        return [tk.save(model(number), tmp_path, max_shard_size=48) for _ in range(25)]
+
+    with ThreadPoolExecutor(5) as executor:
+        list(executor.map(save, range(5)))
+    arrays = tk.load(tmp_path)
+    assert_same(arrays, model(arrays["t0"][0]))
+    assert {name for name in os.listdir(tmp_path) if not name.startswith("model-")} == {INDEX}
+
+
+def test_a_killed_saver_blocks_nobody(tmp_path):
+    code = """
+import sys, time, tensorkeep as tk
+stuck = tk.Lazy("u1", 1, lambda: print(flush=True) or time.sleep(60))
+tk.save({"w": stuck}, sys.argv[1], max_shard_size=1)
+"""
+    command = [sys.executable, "-c", code, tmp_path]
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE) as process,
+        ThreadPoolExecutor() as executor,
+    ):
+        process.stdout.readline()
+        future = executor.submit(tk.save, model(1), tmp_path, max_shard_size=48)
+        with pytest.raises(concurrent.futures.TimeoutError):
+            future.result(0.2)
+        process.kill()
+        assert sorted(os.listdir(tmp_path) if future.result(30) else ()) == list(
+            map(os.path.basename, future.result().files)
+        )
+
+
+def test_a_stem_and_a_variant_each_name_a_checkpoint_of_their_own(tmp_path):
+    kinds = [{}, {"variant": "fp16"}, {"stem": "ema"}, {"stem": "ema", "variant": "fp16"}]
+    for size in (48, None, 24):
+        for value, options in enumerate(kinds):
+            files = tk.save(model(value), tmp_path, max_shard_size=size or 1000, **options).files
+        for value, options in enumerate(kinds):
+            assert_same(tk.load(tmp_path, **options), model(value))
+    names = ["ema.fp16-00004-of-00004.safetensors", "ema.safetensors.index.fp16.json"]
+    assert (
+        files[-2:] == [str(tmp_path / name) for name in names] and len(os.listdir(tmp_path)) == 20
+    )
+    with pytest.raises(ValueError, match="stem"):
+        tk.save(model(0), tmp_path, stem="../up")
+
+
+def test_diffusers_reads_what_was_saved_into_its_folder(torch, diffusers, tmp_path):
+    original = diffusers.AutoencoderKL(block_out_channels=(32,))
+    original.save_pretrained(tmp_path)
+    doubled = tk.open(tmp_path).map(lambda array: array * 2)
+    with pytest.raises(ValueError, match="stem='diffusion_pytorch_model'"):
+        tk.save(doubled, tmp_path, max_shard_size="100KB")
+    for variant in (None, "fp16"):
+        tk.save(
+            doubled,
+            tmp_path,
+            max_shard_size="100KB",
+            stem="diffusion_pytorch_model",
+            variant=variant,
+        )
+        loaded = diffusers.AutoencoderKL.from_pretrained(tmp_path, variant=variant)
+        assert_same(tk.load(doubled), loaded.state_dict())

@@ -187,7 +187,8 @@ def _side_files(
     with suppress(FileNotFoundError):
         if not args.force and (taken := set(side_files.names).intersection(folder.names())):
             raise ValueError(
-                f"{folder.label or '.'} holds {listed(sorted(taken))} already. Pass --force to overwrite them."
+                f"{folder.label or '.'} holds {listed(sorted(taken))} already. "
+                "Pass --force to overwrite them."
             )
     return side_files
 

@@ -70,7 +70,8 @@ def selected(checkpoint: tk.Checkpoint, patterns: list[str]) -> tk.Checkpoint:
     for pattern in patterns:
         if not checkpoint.select(pattern):
             raise ValueError(
-                f"--select {quoted(pattern)} matches no name. The names are {listed(checkpoint, 8)}."
+                f"--select {quoted(pattern)} matches no name. "
+                f"The names are {listed(checkpoint, 8)}."
             )
     return checkpoint.select(*patterns) if patterns else checkpoint
 

@@ -92,7 +92,7 @@ def parse_json(data: bytes, label: str, strict: bool = True) -> Columns:
                     f"{subject} gives the metadata key {quoted(key)} a value that is not a string. "
                     f"{not_strict(_ANYWAY)}"
                 )
-            metadata[key] = jsontext.encode(value)
+            metadata[key] = jsontext.encode(value)  # type: ignore[index]
     columns = Columns(metadata, list(entries), [], [], [])
     for name, entry in entries.items():
         problem = _add_entry(columns, entry)

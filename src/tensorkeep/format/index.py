@@ -37,7 +37,7 @@ class Naming(NamedTuple):
         return f"{self.base}.safetensors"
 
     @property
-    def index(self) -> str:
+    def index(self) -> str:  # type: ignore[override]
         return f"{self.stem}.safetensors.index{f'.{self.variant}' if self.variant else ''}.json"
 
     def shards(self, count: int) -> list[str]:

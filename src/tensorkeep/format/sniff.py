@@ -39,7 +39,8 @@ _MISTAKES = (
     (b"version https://git-lfs", "is a Git LFS pointer, not the weights. Run `git lfs pull`."),
     (
         b"GGUF",
-        "is a GGUF file. Get the safetensors release, or read it with the `gguf` package, as the guide shows.",
+        "is a GGUF file. Get the safetensors release, or read it with the `gguf` package, "
+        "as the guide shows.",
     ),
     (
         b"\x89HDF\r\n",

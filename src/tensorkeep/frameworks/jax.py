@@ -1,4 +1,4 @@
-"""jax. A whole array that is sharded or on a device never meets `np.asarray`: jax keeps that copy."""
+"""jax. A sharded or device array never meets `np.asarray` whole: jax would keep that copy."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""LoRA: `files` reads an adapter, `placing` finds each part's place, and `merging` does the sums."""
+"""LoRA: `files` reads an adapter, `placing` finds where its parts go, and `merging` adds them."""

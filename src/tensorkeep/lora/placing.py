@@ -151,7 +151,7 @@ def _weight(table: Table, name: str, update: Update, scale: float) -> Tensor:
 
 
 def _is_inputs_first(table: Table, name: str, said: bool) -> bool:
-    """For a square weight. peft has one flag for all layers, so a neighbour's shape counts first."""
+    """For a square weight. peft has one flag for all layers, so a neighbour's shape decides."""
     parent = name.rsplit(".", 2)[0] + "."
     for other in table if name.count(".") > 1 else ():
         bias = other.removesuffix("weight") + "bias"

@@ -197,7 +197,7 @@ def compressed_tensors(m: Module) -> Tensor:
         lambda target: target.isidentifier() and target[0].isupper(),
     ]
     tiers = [[group for group in groups if any(map(test, group["targets"]))] for test in tests]
-    readings = {}
+    readings: dict[Any, Tensor] = {}
     for group in next(filter(None, tiers), groups):
         with suppress(LayoutError):
             readings.update([_compressed_group(m, group)])

@@ -136,7 +136,8 @@ class _Archived(Same):
         if [str(tensor.spec) for tensor in found] != [str(spec)]:
             raise FormatError(
                 f"{archive.label}: a piece of tensor {quoted(name)} should be {spec}, and is "
-                f"{listed(str(tensor.spec) for tensor in found)}. Its .metadata is from another save."
+                f"{listed(str(tensor.spec) for tensor in found)}. "
+                "Its .metadata is from another save."
             )
         if found[0].checksum:
             found[0].checksum.name = name

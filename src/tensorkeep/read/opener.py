@@ -81,14 +81,14 @@ _OPTIONS = """
 
 
 @overload
-def open(source: Checkpoint[Any], **options: Unpack[OpenOptions]) -> Checkpoint[Any]: ...  # type: ignore[overload-overlap]
+def open(source: Checkpoint[Any], **options: Unpack[OpenOptions]) -> Checkpoint[Any]: ...
 @overload
 def open(
     source: Openable, *, framework: Literal["numpy"] | None = None, **options: Unpack[NumpyOptions]
 ) -> Checkpoint[Array]: ...
 @overload
 def open(source: Openable, **options: Unpack[OpenOptions]) -> Checkpoint[Any]: ...
-def open(  # type: ignore[misc]
+def open(
     source: Openable,
     *,
     mode: Mode = "view",

@@ -68,7 +68,7 @@ def _with_aliases(table: Table, aliases: dict[str, Alias]) -> Table:
             base = columns.items[row].stored(columns.offsets[row], columns.specs[row])
             columns.items[row] = base.recorded_view(view)
             columns.specs[row] = columns.items[row].spec
-    return Table(Columns._make([a + b for a, b in zip(table.columns, columns, strict=True)]))  # type: ignore[operator]
+    return Table(Columns._make([a + b for a, b in zip(table.columns, columns, strict=True)]))
 
 
 def _add_checksums(

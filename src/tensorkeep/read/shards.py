@@ -77,7 +77,8 @@ def _other_build(folder: Location, absent: str, wanted: list[str]) -> str | None
     if not whole:
         return None
     return (
-        f"The index is stale: it is left from another build, and the folder holds {listed(whole, 4)} "
+        "The index is stale: it is left from another build, "
+        f"and the folder holds {listed(whole, 4)} "
         "instead. Get the index that belongs to those, or "
         + advice("open them with tensorkeep.merge(*paths).", "pass them all to convert.")
     )
@@ -108,9 +109,9 @@ def _joined(
     metadata: dict[str, str] = {}
     for shard in shards:
         metadata = shard.metadata | metadata
-    nestings = [shard.nesting for shard in shards if shard.nesting and shard.nesting.record]
+    nesting = next((s.nesting for s in shards if s.nesting and s.nesting.record), None)
     origin = Origin(_joined_again, (source, names, strict), shards)
-    contents = Contents(Table.join(parts).aliases_last(), metadata, origin, *nestings[:1])
+    contents = Contents(Table.join(parts).aliases_last(), metadata, origin, nesting)
     contents.is_rooted = any(shard.is_rooted for shard in shards)
     return contents
 

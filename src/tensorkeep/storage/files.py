@@ -284,7 +284,7 @@ class UnheldFile(PlainFile):
             return root[offset : offset + size]
 
     def borrow(self, offset: int, size: int) -> Array | None:
-        return self._edited and self._edited.view(offset, size)
+        return self._edited.view(offset, size) if self._edited else None
 
     def _scatter(self, offset: int, buffers: Sequence[Array]) -> None:
         if self._edited:

@@ -61,7 +61,7 @@ class Location:
         raise NotImplementedError
 
     def check_can_replace(self) -> None:
-        """Raise now, if a file cannot take this name: it is a store's folder, or Windows holds it."""
+        """Raise now, if no file can take this name: it is a store's folder, or Windows holds it."""
 
     def locked(self) -> AbstractContextManager[object]:
         """Within the block, no other writer has this folder, if its store has locks."""

@@ -141,7 +141,7 @@ class MemorySink(Sink):
 
     def write(self, position: int, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
-            self._memory.data[position : position + len(chunk)] = chunk  # type: ignore[call-overload]
+            self._memory.data[position : position + len(chunk)] = chunk  # type: ignore[assignment]
             position += len(chunk)
 
     def memory(self, position: int, size: int) -> Array:

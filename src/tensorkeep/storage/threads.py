@@ -14,7 +14,7 @@ from tensorkeep.errors import quoted
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-# What reading something asks of the threads. A source's or tensor's `concurrency` is a set of these.
+# What reading something asks of the threads. A `concurrency` is a set of these.
 IN_ORDER = 1  # one read at a time, in the calling thread
 DISK = 2  # gains from a few reads in flight, even on one core, when the cache is cold
 DISTANT = 4  # each request waits on a network: join them, and keep many in flight

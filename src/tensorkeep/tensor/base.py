@@ -78,7 +78,8 @@ class Reindex(NamedTuple):
         return (*map(as_slice, self.ranges), ...)
 
     def apply(self, array: Array) -> Array:
-        return array[self.slices()].transpose(self.axes)
+        part: Array = array[self.slices()]
+        return part.transpose(self.axes)
 
     def then(self, how: Reindex) -> Reindex:
         ranges = list(self.ranges)

@@ -27,7 +27,7 @@ _LEAST_OF_EACH_TILE = 1024
 
 
 class Derived(Tensor):
-    """A subclass defines `steps`, `narrowed` and `recipe`, none of which reads its inputs itself."""
+    """A subclass defines `steps`, `narrowed` and `recipe`, none of which reads its inputs."""
 
     _key: Hashable = None
     _width = 1
@@ -65,7 +65,7 @@ class Derived(Tensor):
 
         if self._key is None:
             # A digest, since nested tuples would be hashed by recursion, and again for each use.
-            for tensor in inputs_first([self], unknown):  # type: ignore[list-item]
+            for tensor in inputs_first([self], unknown):  # type: ignore[arg-type]
                 assert isinstance(tensor, Derived)
                 keys = [part.key() for part in tensor.inputs]
                 state = sha256()
@@ -137,7 +137,8 @@ class Guarded(Same):
 
     def __init__(self, inner: Tensor, copy: bool, verify: bool) -> None:
         if isinstance(inner, Guarded):
-            inner, copy, verify = inner.inputs[0], copy or inner.copy, verify or inner.verify
+            copy, verify = copy or inner.copy, verify or inner.verify
+            inner = inner.inputs[0]
         self._derive(inner.spec, [inner])
         self.inputs = (inner,)
         self.copy = copy
@@ -231,7 +232,8 @@ class Computed(Derived):
     def narrowed(self, how: Reindex) -> Tensor:
         spec = Spec(self.spec.element, how.shape)
         if self.operation.elementwise:
-            return Computed(self.operation, [part.reindex(how) for part in self.inputs], spec)
+            parts = {tensor: tensor.reindex(how) for tensor in set(self.inputs)}
+            return Computed(self.operation, [parts[tensor] for tensor in self.inputs], spec)
         part = Computed(self.operation, self.arguments, spec, self._region.then(how))
         part._width = self._width
         return part

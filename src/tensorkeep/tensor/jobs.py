@@ -85,7 +85,7 @@ def _requests(tensor: Tensor, whole: bool) -> list[Range]:
 
 
 def plan(table: Table, packs: bool) -> list[Job]:
-    """With `packs`, F4 and F6 count as their stored bytes, and otherwise as a byte for each value."""
+    """With `packs`, F4 and F6 count as their stored bytes, and without as a byte a value."""
     planner = _Planner(table, packs)
     _, specs, items, offsets, _ = table.columns
     run_of: Any = None  # the Store whose bytes the last piece holds, or ndarray for arrays
@@ -151,7 +151,7 @@ class _Planner:
         return self.add(piece, 2 * CHUNK_BYTES, concurrency)
 
     def _cost_of(self, requests: list[Range]) -> int:
-        """Their bytes, with the gaps between neighbours, and a gap's worth for each other request."""
+        """Their bytes, with the gaps between neighbours, and a gap's worth for each request."""
         self.settle()
         cost = 0
         for source, offset, size in requests:

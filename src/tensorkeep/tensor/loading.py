@@ -47,7 +47,7 @@ class _Stream(Target):
 
     def put(self, job: Job, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
-            self._take(np.frombuffer(chunk, np.uint8))  # type: ignore[arg-type]
+            self._take(np.frombuffer(chunk, np.uint8))
 
     def is_ordered(self) -> bool:
         return True

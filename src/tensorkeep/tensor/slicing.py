@@ -92,6 +92,7 @@ def _integer(item: Any, name: str) -> int:
     if isinstance(item, (bool, np.bool_)) or not hasattr(item, "__index__") or np.ndim(item):
         raise TypeError(
             f"Tensor {quoted(name)} takes integers, slices, ... and None, and a list of rows "
-            f"first, not this {type(item).__name__}. Slice the range that you need, and index the result."
+            f"first, not this {type(item).__name__}. Slice the range that you need, "
+            "and index the result."
         )
     return operator.index(item)

@@ -163,29 +163,26 @@ class Stored(Tensor):
             for _, offset, shape in self._reads()
         ]
 
-    def _reads(self) -> Iterator[tuple[tuple[Any, ...], int, Shape]]:
+    def _reads(
+        self, box: list[range] | None = None, offset: int | None = None
+    ) -> Iterator[tuple[tuple[Any, ...], int, Shape]]:
         """Boxes, with their offsets and shapes, that span a chunk at most and no large gap."""
-        strides, itemsize = self.strides, self.spec.element.itemsize
-
-        def cut(box: list[range], offset: int) -> Iterator[tuple[tuple[Any, ...], int, Shape]]:
-            shape = tuple(map(len, box))
-            low, high = span(offset, shape, strides)
-            if high - low > 1:
-                axis = max((a for a, n in enumerate(shape) if n > 1), key=lambda a: abs(strides[a]))
-                length, stride = shape[axis], abs(strides[axis])
-                one = high - low - (length - 1) * stride
-                sparse = (stride - one) * itemsize > self.source.gap
-                if sparse or (high - low) * itemsize > CHUNK_BYTES:
-                    step = (
-                        1 if sparse else max(1, min(CHUNK_BYTES // itemsize // stride, length // 2))
-                    )
-                    for i in range(0, length, step):
-                        part = [*box[:axis], box[axis][i : i + step], *box[axis + 1 :]]
-                        yield from cut(part, offset + i * strides[axis])
-                    return
-            yield Reindex.box(box).slices(), offset, shape
-
-        return cut(list(map(range, self.shape)), self.offset)
+        box = list(map(range, self.shape)) if box is None else box
+        offset = self.offset if offset is None else offset
+        shape, strides, itemsize = tuple(map(len, box)), self.strides, self.spec.element.itemsize
+        low, high = span(offset, shape, strides)
+        if high - low > 1:
+            axis = max((a for a, n in enumerate(shape) if n > 1), key=lambda a: abs(strides[a]))
+            length, stride = shape[axis], abs(strides[axis])
+            one = high - low - (length - 1) * stride
+            sparse = (stride - one) * itemsize > self.source.gap
+            if sparse or (high - low) * itemsize > CHUNK_BYTES:
+                step = 1 if sparse else max(1, min(CHUNK_BYTES // itemsize // stride, length // 2))
+                for i in range(0, length, step):
+                    part = [*box[:axis], box[axis][i : i + step], *box[axis + 1 :]]
+                    yield from self._reads(part, offset + i * strides[axis])
+                return
+        yield Reindex.box(box).slices(), offset, shape
 
     def _span(self) -> tuple[int, int]:
         if self.contiguous:

@@ -166,7 +166,7 @@ class Table(Entries):
     def take(self, rows: Sequence[int] | None, names: list[str] | None = None) -> Table:
         columns = self.columns
         if rows is not None:
-            columns = Columns._make([[column[row] for row in rows] for column in columns])  # type: ignore[index]
+            columns = Columns._make([[column[row] for row in rows] for column in columns])
         return Table(columns if names is None else Columns(names, *columns[1:]))
 
     @staticmethod
@@ -310,8 +310,8 @@ class _Edited(Table):
         for layer in reversed(self._layers):
             edits.update(layer)
         rows = zip(*self._base.columns, strict=True)
-        ranked = [((i,), row) for i, row in enumerate(rows) if row[0] not in edits]
-        ranked += filter(None, edits.values())
+        ranked: list[Any] = [((i,), row) for i, row in enumerate(rows) if row[0] not in edits]
+        ranked += [edit for edit in edits.values() if edit]
         ranked.sort(key=lambda pair: pair[0])
         return _of_rows([row for _, row in ranked]).columns
 

@@ -1,6 +1,6 @@
 """`transfer`: the one way that bytes move, from any table to any target.
 
-It alone joins neighbouring ranges, spreads them over threads, stages, verifies and reports progress.
+It alone joins ranges, spreads them over threads, stages, verifies and reports progress.
 """
 
 from __future__ import annotations

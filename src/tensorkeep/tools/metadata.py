@@ -51,7 +51,7 @@ def set_metadata(
 def changing(
     location: Location, stem: str | None, variant: str | None
 ) -> Iterator[tuple[Location, dict[str, str] | None]]:
-    """A sound checkpoint's file or index, and its weight map, while no other writer has its folder."""
+    """A sound checkpoint's file or index, and its weight map, while it holds the folder's lock."""
     options = Options("copy", "safetensors", stem=stem, variant=variant)
     first = read_location(location, options).file
     assert first

@@ -76,6 +76,6 @@ def concat(table: Table, names: Sequence[str], into: str, axis: int) -> Table:
         raise ValueError(
             f"To be joined, tensors must agree in dtype and on every axis but {axis}: {found}."
         )
-    source_name = "+".join(table[name].source_name for name in names)
+    source_name = "+".join(dict.fromkeys(table[name].source_name for name in names))
     joined = Entry(Tiled.joining(parts, axis), source_name)
     return table.replace({name: [(into, joined)] if name == names[0] else [] for name in names})

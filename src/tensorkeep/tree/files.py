@@ -81,7 +81,7 @@ def _plain_value(value: Any, name: str) -> Any:
         return map_tree(value, lambda _, part: _plain_value(plain_key(part), name), plain_like)
     for kind in (bool, int, float, str, bytes):
         if isinstance(value, kind):
-            return kind(value)
+            return kind(value)  # type: ignore[arg-type]
     if value is None or isinstance(value, PurePath):
         return value
     if (dtype := as_dtype(value)) is None:

@@ -99,7 +99,7 @@ class Filling:
             ):
                 place = None
             tensors.setdefault(place, {})[name] = tensor
-        made = {}
+        made: dict[str, Any] = {}
         for place, own in tensors.items():
             device = framework.device(self._device) if place is None else place
             made.update(zip(own, framework.tensors(Table.of_tensors(own), device), strict=True))

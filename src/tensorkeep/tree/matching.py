@@ -1,4 +1,4 @@
-"""Which saved value each leaf of a caller's tree gets, and what does not fit. It changes nothing."""
+"""Which saved value each leaf of a caller's tree gets, and what does not fit. It only looks."""
 
 from __future__ import annotations
 

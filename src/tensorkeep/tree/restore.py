@@ -58,7 +58,11 @@ def restore(
     is read. Without it, such leaves keep the template's values.
     """
     objects: list[Any] = []
-    _visit(template, lambda _, node: is_stateful(node) and objects.append(node), lambda *_: None)
+    _visit(
+        template,
+        lambda _, node: objects.append(node) if is_stateful(node) else None,
+        lambda *_: None,
+    )
     if objects:
         # Copied together, so that an optimizer's copy has the parameters of its module's copy.
         copies = dict(zip(map(id, objects), copy.deepcopy(objects), strict=True))
@@ -248,8 +252,10 @@ class _Restoration:
         )
         if self._on_meta:
             advice = (
-                f"No checkpoint holds the buffers {listed(self._on_meta, 3)}, so they would stay on "
-                "the meta device. Build only the parameters there, as accelerate.init_empty_weights does."
+                f"No checkpoint holds the buffers {listed(self._on_meta, 3)}, "
+                "so they would stay on "
+                "the meta device. Build only the parameters there, "
+                "as accelerate.init_empty_weights does."
             )
         elif report.unused and not report.loaded and self._matcher.root is not None:
             advice = "If it holds more than this, pick the part with root=. " + advice

@@ -91,7 +91,7 @@ class Whole:
             old = self.models.get(name)
             if not wants_tensor(old):
                 old = sys.modules["torch"].empty(0, device="cpu") if self._is_torch else np.empty(0)
-            elif getattr(frameworks.owner_of(old), "name", None) == "torch":
+            elif old is not None and getattr(frameworks.owner_of(old), "name", None) == "torch":
                 old = old.detach()
             filling.add(name, old, tensor, in_place=False, may_tie=False)
 

@@ -119,7 +119,7 @@ class _Distributed(Source):
     def parts(
         self, rank: int, offset: int, size: int
     ) -> Iterator[tuple[int, Reindex, Any, Reindex]]:
-        """What a rank holds of these bytes: for each box of them its offset, and how the two meet."""
+        """What a rank holds of these bytes: for each box its offset, and how the two meet."""
         itemsize = self.spec.element.itemsize
         done = 0
         for box in boxes_between(self.spec.shape, offset // itemsize, (offset + size) // itemsize):
@@ -303,13 +303,15 @@ def _check_alike(summaries: list[tuple[dict[str, Any], str]]) -> None:
     for rank, (tensors, rest) in enumerate(summaries):
         if names := first.keys() ^ tensors.keys():
             raise ValueError(
-                f"Ranks 0 and {rank} differ in the names {listed(sorted(names))}, or in their ties. "
+                f"Ranks 0 and {rank} differ in the names {listed(sorted(names))}, "
+                "or in their ties. "
                 "Every rank must save the same names, in the same order."
             )
         odd = [name for name in first if first[name] != tensors[name]]
         if odd or rest != first_rest:
             raise ValueError(
-                f"Ranks 0 and {rank} differ in {listed(odd) if odd else 'plain values, metadata or options'}"
+                f"Ranks 0 and {rank} differ in "
+                f"{listed(odd) if odd else 'plain values, metadata or options'}"
                 ", and only one rank's would be saved. Make what is each rank's own a DTensor, or "
                 "save it to a file for each rank."
             )

@@ -38,7 +38,7 @@ def fill(
             lambda i: fill_one(files[i], staged[i], durable, meter),
             range(len(files)),
             count,
-            lambda _: meter and meter.add(),
+            lambda _: meter.add() if meter else None,
             on_failure=meter.cancel if meter else lambda: None,
         )
         return

@@ -16,8 +16,9 @@ from __future__ import annotations
 import inspect
 import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import fsspec
@@ -196,6 +197,7 @@ class Cached(Client):
     def __init__(self, fs: Any, inner: Client) -> None:
         super().__init__(fs)
         self._inner = inner
+        self._copies_whole = hasattr(fs, "local_file")  # and not blocks as they come
         self.publishes_whole = inner.publishes_whole
         self.has_folders = inner.has_folders
 
@@ -217,30 +219,44 @@ class Cached(Client):
     def _evict(self, path: str) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self._note(path))
+        if not self._copies_whole:
+            shutil.rmtree(f"{self._note(path)}-blocks", ignore_errors=True)
+            return
         with suppress(FileNotFoundError):
             self.fs.pop_from_cache(path)
         with suppress(FileNotFoundError):  # simplecache keeps no list of its files
             os.unlink(os.path.join(self.fs.storage[-1], self.fs.hash_name(path)))
 
     def open(self, path: str, info: Info) -> Any:
-        wanted, noted = repr((info.size, sorted(info.version.items()))), None
+        wanted, noted = repr((info.size, sorted(info.version.items()))), ""
         with suppress(FileNotFoundError), open(self._note(path), encoding="utf-8") as note:
             noted = note.read()
-        if noted != wanted:
+        token, _, version = noted.partition(" ")
+        if stale := version != wanted or not token.isalnum():
             self._evict(path)
-        file = self.fs.open(path, "rb")
-        if noted != wanted:
-            if self.info(path, again=True) != info:
-                raise ChangedError
-            with open(self._note(path), "w", encoding="utf-8") as note:
-                note.write(wanted)
+            token = os.urandom(8).hex()
+        fs = self.fs
+        if not self._copies_whole:
+            # blockcache never forgets which blocks it had, and gives zeros for them after an
+            # eviction. So each copy has a cache to itself.
+            folder = os.path.join(f"{self._note(path)}-blocks", token)
+            fs = type(fs)(fs=fs.fs, cache_storage=folder, skip_instance_cache=True)
+        file = fs.open(path, "rb")
+        if stale:
+            with ExitStack() as on_error:
+                on_error.callback(file.close)
+                if self.info(path, again=True) != info:
+                    raise ChangedError
+                with open(self._note(path), "w", encoding="utf-8") as note:
+                    note.write(f"{token} {wanted}")
+                on_error.pop_all()
         return file
 
     def read(
         self, path: str, info: Info, offset: int, out: Array, kept: dict[str, Any]
     ) -> tuple[int, bool]:
         count, _ = super().read(path, info, offset, out, kept)
-        return count, hasattr(self.fs, "local_file")  # a whole copy, and not blocks as they come
+        return count, self._copies_whole
 
     @contextmanager
     def writing(self, path: str) -> Iterator[Sink]:

@@ -61,7 +61,9 @@ class Http(ObjectStore):
             return status, response.headers, await drain(response.content, out) if useful else 0
 
     def _request(self, method: str, url: str, offset: int, out: Array) -> tuple[int, Any, int]:
-        return retrying(lambda: sync(self.fs.loop, self._ask, method, url, offset, out), DROPPED)
+        answer: tuple[int, Any, int]
+        answer = retrying(lambda: sync(self.fs.loop, self._ask, method, url, offset, out), DROPPED)
+        return answer
 
     def info(self, path: str, again: bool = False) -> Info:
         # Not by HEAD, which a URL that is signed for GET refuses.

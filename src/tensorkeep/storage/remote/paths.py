@@ -266,6 +266,10 @@ class RemoteFile(Source):
         if not all(are_sure):
             confirm_later(self)
 
+    def __del__(self) -> None:
+        with suppress(Exception):
+            self._kept[os.getpid()]["file"].close()
+
     def _request(self, offset: int, out: Array) -> bool:
         kept = self._kept.setdefault(os.getpid(), {})
         try:

@@ -41,7 +41,9 @@ class S3(ObjectStore):
             finally:
                 response["Body"].close()
 
-        return retrying(lambda: sync(self.fs.loop, fetch), (*DROPPED, *S3_RETRYABLE_ERRORS))
+        answer: tuple[int, bool]
+        answer = retrying(lambda: sync(self.fs.loop, fetch), (*DROPPED, *S3_RETRYABLE_ERRORS))
+        return answer
 
     @contextmanager
     def writing(self, path: str) -> Iterator[Sink]:

@@ -1,0 +1,186 @@
+"""Loopback stand-ins: a plain web server, the Hub as huggingface_hub calls it, and GCS."""
+
+import base64
+import email.utils
+import hashlib
+import json
+import re
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *arguments):
+        pass
+
+    def reply(self, status, body=b"", headers=None):
+        if not isinstance(body, bytes):
+            body, headers = (
+                json.dumps(body).encode(),
+                {"Content-Type": "application/json", **(headers or {})},
+            )
+        self.send_response(status)
+        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        if self.drops:
+            body, self.close_connection = body[: len(body) // 2], True
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    def ranged(self, data, headers):
+        asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if not asked or not self.server.serves_ranges:
+            return self.reply(200, data, headers)
+        start, part = int(asked[1]), data[int(asked[1]) : int(asked[2]) + 1]
+        where = f"bytes {start}-{start + len(part) - 1}/{len(data)}"
+        self.server.sent += len(part)
+        return self.reply(206 if part else 416, part, {**headers, "Content-Range": where})
+
+    def do_GET(self):
+        server, url = self.server, urlsplit(self.path)
+        with server.lock:
+            server.log.append((self.command, self.path))
+            server.busy += 1
+            server.most_busy = max(server.most_busy, server.busy)
+            fault = server.faults.pop(0) if server.faults else server.always
+        time.sleep(server.delay)
+        with server.lock:
+            server.busy -= 1
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.query = {key: values[0] for key, values in parse_qs(url.query).items()}
+        self.drops = fault == "drop"
+        self.reply(fault) if isinstance(fault, int) else self.answer(url.path, server.files)
+
+    do_HEAD = do_POST = do_PUT = do_DELETE = do_GET
+
+
+class Web(Handler):
+    def answer(self, path, files):
+        data = files.get(unquote(path[1:]))
+        if data is None:
+            return self.reply(404)
+        number = int(hashlib.sha1(data).hexdigest()[:7], 16)
+        value = email.utils.formatdate(number, usegmt=True)
+        return self.ranged(data, {self.server.validator: value})
+
+
+class Hub(Handler):
+    def described(self, name):
+        data = self.server.files[name]
+        return {
+            "type": "file",
+            "path": name,
+            "size": len(data),
+            "oid": hashlib.sha1(data).hexdigest(),
+        }
+
+    def missing(self):
+        self.reply(404, {"error": "no such entry"}, {"X-Error-Code": "EntryNotFound"})
+
+    def answer(self, path, files):
+        kind, rest = re.fullmatch(
+            r"(?:/api/models)?/o/r/?(\w*)(?:/main/?)?(.*)", unquote(path)
+        ).groups()
+        if kind == "tree":
+            inside = [
+                name.removeprefix(rest).lstrip("/") for name in files if name.startswith(rest)
+            ]
+            paths = {f"{rest}/{name.partition('/')[0]}".lstrip("/") for name in inside}
+            rows = [
+                self.described(p) if p in files else {"type": "directory", "path": p, "oid": "0"}
+                for p in paths
+            ]
+            return self.reply(200, rows) if rows or not rest else self.missing()
+        if kind == "resolve" and rest in files:
+            return self.ranged(files[rest], {"ETag": f'"{self.described(rest)["oid"]}"'})
+        if kind == "preupload":
+            how = {"uploadMode": "regular", "shouldIgnore": False}
+            return self.reply(
+                200, {"files": [file | how for file in json.loads(self.body)["files"]]}
+            )
+        if kind == "commit":
+            return self.commit(files, list(map(json.loads, self.body.splitlines())))
+        if kind == "paths":
+            return self.reply(200, [])
+        return self.missing() if kind else self.reply(200, {"id": "o/r", "sha": "0" * 40})
+
+    def commit(self, files, lines):
+        gone = [line["value"]["path"] for line in lines if line["key"] == "deletedFile"]
+        if set(gone) - set(files):
+            return self.missing()
+        for name in gone:
+            del files[name]
+        added = [line["value"] for line in lines if line["key"] == "file"]
+        files.update({file["path"]: base64.b64decode(file["content"]) for file in added})
+        return self.reply(
+            200, {"commitUrl": f"{self.server.url}/o/r/commit/1", "commitOid": "1" * 40}
+        )
+
+
+class Google(Handler):
+    def described(self, name):
+        data = self.server.files[name]
+        generation = str(int(hashlib.sha1(data).hexdigest()[:9], 16))
+        return {"bucket": "b", "name": name, "size": str(len(data)), "generation": generation}
+
+    def answer(self, path, files):
+        parts = list(map(unquote, path.split("/")))
+        name = parts[-1]
+        if self.query.get("uploadType") == "resumable":
+            place = f"{self.server.url}/put/{quote(json.loads(self.body)['name'], safe='')}"
+            return self.reply(200, {}, {"Location": place})
+        if parts[1] == "put" or "rewriteTo" in parts:
+            files[name] = (
+                self.body if parts[1] == "put" else files[parts[parts.index("rewriteTo") - 1]]
+            )
+            return self.reply(200, self.described(name) | {"done": True})
+        if name == "o":
+            prefix = self.query.get("prefix", "")
+            names = [own for own in files if own.startswith(prefix)]
+            return self.reply(
+                200, {"kind": "storage#objects", "items": list(map(self.described, names))}
+            )
+        if name not in files or self.query.get("generation") not in (
+            None,
+            self.described(name)["generation"],
+        ):
+            return self.reply(404, {"error": {"code": 404, "message": "Not found"}})
+        if self.command == "DELETE":
+            del files[name]
+            return self.reply(204)
+        return (
+            self.ranged(files[name], {})
+            if "alt" in self.query
+            else self.reply(200, self.described(name))
+        )
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64
+    serves_ranges, validator, delay, always = True, "ETag", 0, None
+
+    def reset(self):
+        self.log, self.faults = [], []
+        self.sent = self.busy = self.most_busy = 0
+
+    def handle_error(self, request, address):
+        pass  # a client that has read enough hangs up
+
+
+@contextmanager
+def serving(handler):
+    with Server(("127.0.0.1", 0), handler) as server:
+        server.files, server.lock = {}, threading.Lock()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.reset()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
