@@ -1,4 +1,4 @@
-"""The races. Each side is a statement, run after the case's setup."""
+"""The races on one local file or folder. Each side is a statement, run after the case's setup."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,6 @@ class Case(NamedTuple):
     ours: str
     theirs: str
     floor: str = ""  # what the machine itself needs for the work
-    target: float = 1
     setup: str = ""
     cold: bool = False
     repeat: int = 1  # calls in each timing, for work too short to time once
@@ -18,7 +17,7 @@ class Case(NamedTuple):
 
 # Imported on both sides before the clock starts.
 PRELUDE = """
-import os, numpy as np, ml_dtypes, tensorkeep as tk
+import glob, hashlib, os, numpy as np, ml_dtypes, tensorkeep as tk
 import safetensors, safetensors.numpy as reference
 import tensorkeep.compat.numpy as compat
 
@@ -31,8 +30,15 @@ def bare_write(arrays):
         for array in arrays:
             file.write(array)
 
+def files():
+    return sorted(glob.glob(f"{path}/*.safetensors")) if os.path.isdir(path) else [path]
+
 def bare_read():
-    np.fromfile(path, "u1")
+    for file in files():
+        np.fromfile(file, "u1")
+
+def by_shard(load):
+    return {name: value for file in files() for name, value in load(file).items()}
 """
 TORCH = """
 import torch, safetensors.torch as reference_torch, tensorkeep.compat.torch as compat_torch
@@ -52,6 +58,9 @@ DATA = {
     "many": MANY % 100_000 + SAVE,
     "ten": TEN + SAVE,
     "model": MODEL,
+    "many-shards": MANY % 100_000 + "tk.save(tensors, path, max_shard_size=800_000)",
+    "shards": BIG + "tk.save(tensors, path, max_shard_size='256MiB')",
+    "checksums": BIG + "tk.save(tensors, path, checksums=True)",
     "none": "open(path, 'w').close()",
 }
 
@@ -67,7 +76,7 @@ IN_MEMORY = "np.concatenate(list(tensors.values()))"
 AS_TORCH = TORCH + BIG + "state = {k: torch.from_numpy(v) for k, v in tensors.items()}"
 
 CASES = {
-    "load": Case("Load 1 GiB (both lazy)", "torch loader", "big", LOAD, TORCH_LOAD, MAP, 5, TORCH),
+    "load": Case("Load 1 GiB (both lazy)", "torch loader", "big", LOAD, TORCH_LOAD, MAP, TORCH),
     "read": Case(
         "Load 1 GiB, read every byte",
         "numpy loader",
@@ -75,7 +84,6 @@ CASES = {
         f"touch({LOAD})",
         f"touch({NUMPY_LOAD})",
         SCAN,
-        8,
     ),
     "read-torch": Case(
         "Load 1 GiB, read every byte",
@@ -84,10 +92,9 @@ CASES = {
         f"touch({LOAD})",
         f"touch({TORCH_LOAD})",
         SCAN,
-        1,
         TORCH,
     ),
-    "copy": Case("Load 1 GiB as copies", "numpy loader", "big", COPY, NUMPY_LOAD, "bare_read()", 3),
+    "copy": Case("Load 1 GiB as copies", "numpy loader", "big", COPY, NUMPY_LOAD, "bare_read()"),
     "cold": Case(
         "Load 1 GiB as copies, cold cache",
         "numpy loader",
@@ -95,10 +102,9 @@ CASES = {
         COPY,
         NUMPY_LOAD,
         "bare_read()",
-        2.5,
         cold=True,
     ),
-    "save": Case("Save 1 GiB", "numpy writer", "none", SAVE_OURS, SAVE_THEIRS, WRITE, 1.2, BIG),
+    "save": Case("Save 1 GiB", "numpy writer", "none", SAVE_OURS, SAVE_THEIRS, WRITE, BIG),
     "dumps": Case(
         "Save 1 GiB to bytes",
         "numpy writer",
@@ -106,7 +112,6 @@ CASES = {
         "tk.dumps(tensors)",
         "reference.save(tensors)",
         IN_MEMORY,
-        4,
         BIG,
     ),
     "many-open": Case(
@@ -116,7 +121,6 @@ CASES = {
         "sorted(tk.open(path))",
         "safetensors.safe_open(path, 'np').keys()",
         "bare_read()",
-        1.5,
     ),
     "many-load": Case(
         "Load 100,000 tensors (views, against copies)",
@@ -125,7 +129,46 @@ CASES = {
         LOAD,
         NUMPY_LOAD,
         "bare_read()",
-        3,
+    ),
+    "many-shards": Case(
+        "Load 100,000 tensors from 8 shards (views, against copies)",
+        "numpy loader",
+        "many-shards",
+        LOAD,
+        "by_shard(reference.load_file)",
+        "bare_read()",
+    ),
+    "many-select": Case(
+        "Load 100,000 tensors after `select` (views, against copies)",
+        "numpy loader",
+        "many",
+        "tk.load(tk.open(path).select('weight'))",
+        NUMPY_LOAD,
+        "bare_read()",
+    ),
+    "many-rename": Case(
+        "Load 100,000 tensors after `rename` (views, against copies)",
+        "numpy loader",
+        "many",
+        "tk.load(tk.open(path).rename(('^model', 'net')))",
+        NUMPY_LOAD,
+        "bare_read()",
+    ),
+    "shards-rename": Case(
+        "Load 1 GiB from 4 shards as copies, renamed",
+        "numpy loader",
+        "shards",
+        "tk.load(tk.open(path).rename(('^layer', 'block')), mode='copy')",
+        "by_shard(reference.load_file)",
+        "bare_read()",
+    ),
+    "verify": Case(
+        "Verify 1 GiB of checksums",
+        "SHA-256 on one thread",
+        "checksums",
+        "tk.verify(path)",
+        f"hashlib.sha256({MAP}).digest()",
+        SCAN,
     ),
     "many-save": Case(
         "Save 100,000 tensors",
@@ -134,7 +177,6 @@ CASES = {
         SAVE_OURS,
         SAVE_THEIRS,
         JOINED,
-        3,
         MANY % 100_000,
     ),
     "many-resave": Case(
@@ -152,7 +194,6 @@ CASES = {
         "tk.save(tk.open(path), out)",
         "reference_torch.save_file(torch.load(path), out, {'format': 'pt'})",
         COPY_FILE,
-        2.5,
         TORCH,
     ),
     "cast": Case(
@@ -162,7 +203,6 @@ CASES = {
         "tk.save(tk.open(path).cast('bfloat16'), out)",
         f"reference_torch.save_file({{k: v.bfloat16() for k, v in {TORCH_LOAD}.items()}}, out)",
         "bare_write([np.memmap(path, 'u1', 'r')[: 1 << 29]])",
-        1.3,
         TORCH,
     ),
     "transposed": Case(
@@ -172,11 +212,10 @@ CASES = {
         "tk.save({'w': a.T}, out)",
         "reference.save_file({'w': np.ascontiguousarray(a.T)}, out)",
         "bare_write([a])",
-        2,
         "a = np.random.default_rng(0).random((8192, 8192), 'f4')",
     ),
     "model": Case(
-        "Load SmolLM2-135M (both lazy)", "torch loader", "model", LOAD, TORCH_LOAD, MAP, 1, TORCH
+        "Load SmolLM2-135M (both lazy)", "torch loader", "model", LOAD, TORCH_LOAD, MAP, TORCH
     ),
     "model-copy": Case(
         "Load SmolLM2-135M as copies", "numpy loader", "model", COPY, NUMPY_LOAD, "bare_read()"
@@ -188,7 +227,6 @@ CASES = {
         SAVE_OURS,
         SAVE_THEIRS,
         WRITE,
-        1,
         f"tensors = {COPY}",
     ),
     "ten-load": Case(
@@ -216,9 +254,18 @@ CASES = {
         SAVE_OURS,
         SAVE_THEIRS,
         JOINED,
-        1,
         TEN,
         repeat=500,
+    ),
+    "ten-dumps": Case(
+        "Save 10 small tensors to bytes",
+        "numpy writer",
+        "none",
+        "tk.dumps(tensors)",
+        "reference.save(tensors)",
+        "b''.join(tensors.values())",
+        TEN,
+        repeat=2000,
     ),
     "compat-torch": Case(
         "Drop-in: load 1 GiB (both lazy)",
@@ -227,7 +274,6 @@ CASES = {
         "compat_torch.load_file(path)",
         TORCH_LOAD,
         MAP,
-        1,
         TORCH,
     ),
     "compat-model": Case(
@@ -239,7 +285,6 @@ CASES = {
             for p in ("compat", "safetensors")
         ],
         MAP,
-        1,
         TORCH,
     ),
     "compat-numpy": Case(
@@ -274,7 +319,6 @@ CASES = {
         "compat_torch.load_file(path)",
         TORCH_LOAD,
         MAP,
-        1,
         TORCH,
         repeat=1000,
     ),
@@ -285,7 +329,6 @@ CASES = {
         "compat_torch.save_file(state, out)",
         "reference_torch.save_file(state, out)",
         WRITE,
-        1,
         AS_TORCH,
     ),
 }

@@ -1,6 +1,6 @@
 """Peak resident memory and time of each streaming job, at two sizes. Every tensor is 1 GiB.
 
-Usage: python benchmarks/memory.py [FOLDER], which needs about 35 GiB free. Linux only.
+Usage: python benchmarks/memory.py [FOLDER], which needs about 15 GiB free. Linux only.
 """
 
 import shutil
@@ -15,6 +15,13 @@ import os, sys, time, numpy as np, tensorkeep as tk
 os.chdir(sys.argv[1])
 rows = lambda: (np.full((256, 16384), i, "f4") for i in range(64))
 lazy = {{f"t{{i}}": tk.Lazy("float32", (16384, 16384), rows) for i in range(int(sys.argv[2]))}}
+LORA = {{"t0.lora_down.weight": np.ones((8, 16384), "f4"), "t0.alpha": np.array(8.0, "f4")}}
+LORA["t0.lora_up.weight"] = np.ones((16384, 8), "f4")
+weights = lambda: tk.open("a").rename(("$", ".weight"))
+FP8 = {{"quantization_config": {{"quant_method": "fp8", "weight_block_size": [128, 128]}}}}
+def fp8():
+    codes = weights().cast("float8_e4m3fn")
+    return tk.merge(codes, {{f"{{n}}_scale_inv": np.ones((128, 128), "f4") for n in codes}})
 start, cpu = time.perf_counter(), os.times().user
 {job}
 print(time.perf_counter() - start, os.times().user - cpu)
@@ -27,6 +34,9 @@ JOBS = {
     "Merge": "tk.save(tk.merge('b', {'x': np.ones(1)}), 'out')",
     "Verify": "assert tk.verify('a').checked == len(lazy)",
     "Compare": "assert tk.diff('a', 'b').equal",
+    "Average two": "tk.save(tk.combine(lambda a, b: (a + b) / 2, 'a', 'b'), 'out')",
+    "Merge a LoRA": "tk.save(weights().adapt(tk.adapters.lora(LORA)), 'out')",
+    "Dequantise block FP8": "tk.save(fp8().dequantize('float32', config=FP8), 'out')",
 }
 MAKE_PT = """
 import sys, torch
@@ -46,11 +56,11 @@ def measured(job, folder, gib):
 
 def main(folder):
     columns = []
-    for gib in (1, 10):
+    for gib in (1, 4):
         columns.append([measured(job, folder, gib) for job in JOBS.values()])
         (folder / "a").unlink()
         shutil.rmtree(folder / "b")
-    print("| Job | 1 GiB: peak MiB | s per GiB | 10 GiB: peak MiB | s per GiB |")
+    print("| Job | 1 GiB: peak MiB | s per GiB | 4 GiB: peak MiB | s per GiB |")
     print("|---|--:|--:|--:|--:|")
     for row in zip(JOBS, *columns, strict=True):
         print(f"| {' | '.join(row)} |")

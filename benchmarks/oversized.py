@@ -75,6 +75,9 @@ CASES = {
     "a key of 2**60 parts": lambda: pickled(b"}" + doubling(b"h\0h\0\x86") + b"Ns"),
     "2**60 paths": lambda: pickled(doubling(b"h\0h\0\x86")),
     "4 bytes as 4 TiB": lambda: pickled(forge.tensor(forge.storage(1), (1 << 40,), (0,))),
+    "100 MB of TorchScript code": lambda: forge.zip_file(
+        {}, **{"constants.pkl": b"", "code/a.py": bytes(100_000_000)}
+    ),
     "a zip member of 1 TiB": deflated_zeros,
     "a zip directory of 20 MB": lambda: forge.zipped({f"{i:060000d}": b"" for i in range(350)}),
 }

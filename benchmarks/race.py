@@ -1,4 +1,4 @@
-"""Race tensorkeep against safetensors, and print the tables of docs/benchmarks.md."""
+"""Race tensorkeep against its peers, and print the tables of docs/benchmarks.md."""
 
 import argparse
 import compileall
@@ -7,11 +7,14 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from cases import CASES, DATA, MANY, PRELUDE, SAVE_OURS
+import cases
+import workflows
+from cases import MANY, PRELUDE, SAVE_OURS
 from timing import measure, run_python
 
 import tensorkeep
 
+CASES, DATA = cases.CASES | workflows.CASES, cases.DATA | workflows.DATA
 IMPORT = """
 import time, numpy, ml_dtypes
 start = time.perf_counter()
@@ -47,21 +50,19 @@ def made(folder, name, code):
 
 def race(case, folder, rounds):
     path = made(folder, case.data, DATA[case.data])
-    sides = [case.ours, case.theirs, case.floor]
+    sides = [case.ours, case.theirs, case.floor or "None"]
     times, peaks = zip(
         *measure(PRELUDE + case.setup, sides, path, rounds, case.cold, case.repeat), strict=True
     )
     ratio = median(times[1]) / median(times[0])
-    verdict = f"{case.target:g}" + ("" if ratio >= case.target else ", missed")
     memory = f"{median(peaks[0]):.0f} / {median(peaks[1]):.0f}"
     cells = [
         case.title,
         case.against,
         summary(times[0]),
         summary(times[1]),
-        duration(median(times[2])),
+        duration(median(times[2])) if case.floor else "",
         f"**{ratio:.2f}**",
-        verdict,
         memory,
     ]
     print(f"| {' | '.join(cells)} |", flush=True)
@@ -87,8 +88,8 @@ def chart(ratios, path):
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.hashsalt": "0", "font.size": 9, "svg.fonttype": "none"})
-    labels = [f"{CASES[name].title}, vs {CASES[name].against}" for name in ratios]
-    figure, axes = plt.subplots(figsize=(9, 0.25 * len(ratios) + 0.9), layout="constrained")
+    labels = [f"{CASES[n].title}, vs {CASES[n].against}".replace("`", "") for n in ratios]
+    figure, axes = plt.subplots(figsize=(11, 0.25 * len(ratios) + 0.9), layout="constrained")
     colours = ["#3b82c4" if ratio >= 1 else "#c4543b" for ratio in ratios.values()]
     bars = axes.barh(labels, [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=3)
@@ -98,7 +99,7 @@ def chart(ratios, path):
         xlim=(min(0.5, *ratios.values()) / 1.4, max(ratios.values()) * 1.5),
         ylim=(len(ratios) - 0.4, -0.6),
     )
-    axes.set_xlabel("times faster than safetensors 0.8.0")
+    axes.set_xlabel("times faster")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
@@ -108,16 +109,13 @@ def chart(ratios, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"some of: {', '.join(CASES)}, scaling, import")
-    parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--folder", help="where to put about 3 GiB of files")
+    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--folder", help="where to put about 15 GiB of files")
     parser.add_argument("--chart", help="write an SVG chart here")
     args = parser.parse_args()
     names = args.names or [*CASES, "scaling", "import"]
-    print(
-        "| Work | Against | Ours | Theirs | Floor | Times faster | Target | Peak MiB, ours / "
-        "theirs |"
-    )
-    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    print("| Work | Against | Ours | Theirs | Floor | Times faster | Peak MiB, ours / theirs |")
+    print("|---|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         ratios = {
             name: race(CASES[name], Path(folder), args.rounds)

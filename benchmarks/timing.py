@@ -4,9 +4,11 @@ import ctypes
 import gc
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
 
@@ -19,7 +21,7 @@ def measure(setup, statements, path, rounds, cold=False, repeat=1):
     """For each statement: its seconds in each round, and how many MiB it made resident."""
     job = json.dumps([setup, statements, str(path), rounds, cold, repeat])
     done = subprocess.run([sys.executable, __file__, job], stdout=subprocess.PIPE, check=True)
-    return json.loads(done.stdout)
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def status_mib(field):
@@ -27,11 +29,12 @@ def status_mib(field):
 
 
 def once(work, path, out, cold, repeat):
-    with open(path, "rb", buffering=0) as file:
-        if cold:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        while not cold and file.read(1 << 16):
-            pass
+    for name in [f for f in [Path(path), *Path(path).rglob("*")] if f.is_file()]:
+        with open(name, "rb", buffering=0) as file:
+            if cold:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while not cold and file.read(1 << 16):
+                pass
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # so that no side inherits a warm heap
     Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
@@ -41,7 +44,10 @@ def once(work, path, out, cold, repeat):
         result = work()  # held, so that freeing it is not timed
     seconds = (time.perf_counter() - start) / repeat
     peak = status_mib("VmHWM") - before
+    if isinstance(result, Future):  # work that goes on in the background
+        result.result()
     del result
+    shutil.rmtree(out, ignore_errors=True)
     out.unlink(missing_ok=True)
     return seconds, peak
 

@@ -70,3 +70,28 @@ def legacy_file(value, storages):
     pickles = [0x1950A86A20F9469CFC6C, 1001, {"little_endian": True}, value, list(storages)]
     records = [struct.pack("<q", count) + data for count, data in storages.values()]
     return b"".join([*map(pickled, pickles), *records])
+
+
+def listing(pieces, size, length):
+    """The .metadata of a distributed checkpoint: one tensor, whose pieces all are one archive."""
+
+    def shape(lengths):
+        return call("torch.Size", lengths)
+
+    def of(kind, state):
+        return call(f"torch.distributed.checkpoint.metadata.{kind}", state=state)
+
+    chunks = [
+        of("ChunkStorageMetadata", {"offsets": shape(a), "sizes": shape(n)}) for a, n in pieces
+    ]
+    properties = of("TensorProperties", (name("torch.float32"),))
+    item = {"properties": properties, "size": shape(size), "chunks": chunks}
+    place = of("StorageInfo", {"relative_path": "__0_0.distcp", "offset": 0, "length": length})
+    fields = {
+        "state_dict_metadata": {"m.w": of("TensorStorageMetadata", item)},
+        "storage_data": {
+            of("MetadataIndex", {"fqn": "m.w", "offset": shape(at)}): place for at, _ in pieces
+        },
+        "planner_data": {"m.w": ("m", "w")},
+    }
+    return pickled(of("Metadata", fields))

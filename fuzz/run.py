@@ -8,6 +8,7 @@ import atheris
 
 with atheris.instrument_imports(include=["tensorkeep"]):
     import tensorkeep as tk
+    import tensorkeep.read.distributed
     import tensorkeep.read.numpy
     import tensorkeep.read.pytorch
 

@@ -3,8 +3,10 @@
 import io
 import json
 import pickle
+import tempfile
 import zipfile
 from collections import Counter, OrderedDict
+from pathlib import Path
 
 import forge
 import ml_dtypes
@@ -191,6 +193,63 @@ def legacy_seeds():
     return [forge.legacy_file(value, {"0": (12, DATA)}) for value in objects]
 
 
+def bare_seeds():
+    buffer = io.BytesIO()
+    np.save(buffer, {"w": W, "step": 1})
+    return [*[pickle.dumps({"w": W, "t": [W.T, 1.5]}, n) for n in (2, 4, 5)], buffer.getvalue()]
+
+
+def fuzz_script(data):
+    """The code, nine NUL bytes, and the pickle."""
+    code, _, module = data.partition(bytes(9))
+    members = {"data.pkl": module, "code/__torch__.py": code, "constants.pkl": b"", "data/0": DATA}
+    read_everything(forge.zipped({f"a/{name}": data for name, data in members.items()}))
+
+
+def script_seeds():
+    code = b'class Net(Module):\n  __parameters__ = ["w", ]\n  __buffers__ = ["b", ]\n'
+    w = forge.tensor(forge.storage(12), (2, 3), (3, 1), 2)
+    inner = forge.call("__torch__.Net", state={"w": w, "b": None, "training": True, "other": w})
+    outer = forge.call("__torch__.Net", state={"w": w, "b": w, "inner": inner})
+    return [code + bytes(9) + forge.pickled(outer)]
+
+
+PIECE = forge.zip_file(forge.tensor(forge.storage(12), (2, 3), (3, 1)), {"0": DATA})
+
+
+def read_folder(files):
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in files.items():
+            Path(folder, name).write_bytes(data)
+        read_everything(folder, mode="copy").close()
+
+
+def fuzz_listing(data):
+    read_folder({".metadata": data, "__0_0.distcp": PIECE})
+
+
+def listing_seeds():
+    corners = [(0, 0), (0, 3), (2, 0), (2, 3)]
+    return [forge.listing([(at, (2, 3)) for at in corners], (4, 6), len(PIECE))]
+
+
+def fuzz_ranks(data):
+    """Each line says where one rank's piece lies."""
+    read_folder(
+        {
+            f"shard-{rank:05d}-model-00001-of-00001.safetensors": tk.dumps(
+                {"w": W}, metadata={"DCP_SHARDING_INFO": line}
+            )
+            for rank, line in enumerate(data.decode("latin1").split("\n")[:4], 1)
+        }
+    )
+
+
+def ranks_seeds():
+    lines = [json.dumps({"w": {"saved_offsets": [row, 0]}}) for row in (0, 2)]
+    return ["\n".join(lines).encode()]
+
+
 TARGETS = {
     "header": (fuzz_header, header_seeds),
     "records": (fuzz_records, records_seeds),
@@ -198,6 +257,10 @@ TARGETS = {
     "pickle": (fuzz_pickle, pickle_seeds),
     "zip": (fuzz_file, zip_seeds),
     "legacy": (fuzz_file, legacy_seeds),
+    "bare": (fuzz_file, bare_seeds),
+    "script": (fuzz_script, script_seeds),
+    "listing": (fuzz_listing, listing_seeds),
+    "ranks": (fuzz_ranks, ranks_seeds),
 }
 
 TOKENS = [

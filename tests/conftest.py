@@ -1,7 +1,8 @@
 """Fixtures for what is optional: other libraries, published models and sample files.
 
-A test that lacks one skips. With TENSORKEEP_TESTS=all a skip is a failure, and with
-TENSORKEEP_TESTS=core the tests that use an absent library are left out, and any skip fails.
+A test that lacks one skips, and those marked `slow` are left out unless `-k` asks for them.
+TENSORKEEP_TESTS=all runs every test, and a skip is a failure unless it is for want of a GPU or of
+another system. TENSORKEEP_TESTS=core does the same without the tests that use an absent library.
 """
 
 import importlib.util
@@ -48,6 +49,9 @@ for fixture_name, module_name in LIBRARIES.items():
 
 
 def pytest_collection_modifyitems(config, items):
+    if not SCOPE and not config.option.keyword:
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
     if SCOPE == "core":
         absent = {
             name
@@ -59,9 +63,10 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
+def pytest_runtest_makereport(item):
     report = yield
-    if SCOPE and report.skipped and "gpu" not in report.keywords:
+    other_system = any(mark.args[0] for mark in item.iter_markers("skipif"))
+    if SCOPE and report.skipped and not other_system and "gpu" not in report.keywords:
         report.outcome = "failed"
     return report
 

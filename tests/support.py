@@ -33,6 +33,7 @@ WHOLE_BYTE = [code for code in DTYPES if code not in PACKED]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 gpu_only = pytest.mark.gpu
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
+windows_only = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
 
 
 def random_array(rng, code, shape):

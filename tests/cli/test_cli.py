@@ -8,7 +8,7 @@ from pathlib import Path
 import forge
 import numpy as np
 import pytest
-from support import DTYPES, W, assert_same, posix_only
+from support import DTYPES, W, assert_same, posix_only, windows_only
 
 import tensorkeep as tk
 from tensorkeep.cli import main
@@ -273,3 +273,70 @@ def test_a_bar_shows_on_a_terminal_only(tqdm, cli, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     main(["convert", "a", "loud"])
     assert "writing: 100%" in capsys.readouterr().err
+
+
+def layers(count):
+    return {f"layers.{i}.{part}": W + i for i in range(count) for part in ("q", "k")}
+
+
+def test_inspect_selects(cli):
+    assert list(json.loads(cli("inspect a --select ^enc --json"))["tensors"]) == [
+        "enc.0.weight",
+        "enc.2.weight",
+    ]
+    assert "matches no name" in cli("inspect a --select absent", 2)
+
+
+def test_the_tree_folds_a_run_of_identical_layers(cli):
+    tk.save(layers(40) | {"layers.40.q": np.ones(7)}, "deep")
+    lines = rows(cli("inspect deep --tree"))
+    assert len(lines) < 15
+    assert any("39" in line for line in lines) and any("[7]" in line for line in lines)
+
+
+@pytest.mark.parametrize("flags", ["", "--tree", "--stats"])
+def test_a_table_fits_the_terminal(cli, monkeypatch, flags):
+    tk.save({"start." + "long" * 40 + ".end": W}, "wide")
+    assert "long" * 40 in cli(f"inspect wide {flags}")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "100")
+    assert max(map(len, cli(f"inspect wide {flags}").splitlines())) <= 100
+
+
+def test_a_long_list_of_names_is_cut_short(cli):
+    tk.save(layers(500), "deep")
+    assert len(cli("diff a deep", 1).splitlines()) < 40
+    assert len(json.loads(cli("diff a deep --json", 1))["only_b"]) == 1000
+
+
+def test_a_message_keeps_the_text_of_a_path(cli):
+    name = "root=3/max_shard_size.safetensors"
+    Path(name).parent.mkdir()
+    Path(name).write_bytes(Path("sloppy").read_bytes())
+    message = cli(f"inspect {name}", 2)
+    assert name in message and "--repair" in message
+
+
+def test_stem_and_variant_pick_from_a_folder(cli):
+    for value, (stem, variant) in enumerate([("unet", None), ("unet", "fp16"), ("vae", None)]):
+        tk.save({"w": W + value}, "f", max_shard_size=100, stem=stem, variant=variant)
+    assert "--stem" in cli("inspect f", 2)
+    cli("convert f out --stem unet --variant fp16")
+    assert_same(tk.load("out"), {"w": W + 1})
+
+
+def test_convert_averages_and_copies_files(cli):
+    for value in range(3):
+        tk.save({"w": W + value}, f"m{value}", max_shard_size=100)
+    Path("m0/config.json").write_text('{"size": 1}')
+    cli("convert m0 m1 m2 mean --average --copy-files")
+    assert_same(tk.load("mean"), {"w": W + 1})
+    assert json.loads(Path("mean/config.json").read_text()) == {"size": 1}
+
+
+@windows_only
+def test_wildcards_are_expanded(cli):
+    for name in "xy":
+        tk.save({name: W}, f"{name}.safetensors")
+    cli("convert *.safetensors both")
+    assert sorted(tk.load("both")) == ["x", "y"]

@@ -104,7 +104,7 @@ def test_long_chains_and_wide_joins_read_save_and_pickle_in_linear_time(kind):
 
 
 def test_a_slice_keeps_only_the_parts_that_it_covers():
-    arrays = dict.fromkeys("ab", W + 1)
+    arrays = {"a": W + 1, "b": W + 2}
     gone = weakref.ref(arrays["b"])
     tensor = (
         contents_of(tk.open(arrays).concat(["a", "b"], "w").split("w", ["x", "y"]))

@@ -282,8 +282,8 @@ class _Transfer:
     def _read(self, piece: Piece, room: Sequence[Array], pages: _Pages) -> None:
         item = piece.item
         if item is None:
-            data = b"".join(self._table.columns.items[piece.row : piece.stop])
-            room[0][:] = np.frombuffer(data, np.uint8)
+            joined = b"".join(self._table.columns.items[piece.row : piece.stop])
+            room[0][:] = np.frombuffer(joined, np.uint8)
         elif isinstance(item, Source):
             view = item.borrow(piece.where, piece.size) if len(room) == 1 else None
             if view is not None:

@@ -52,7 +52,7 @@ class Filling:
                 _check_has_room(piece, name)
         if may_tie and not _is_jax(old):
             # Only what the caller has tied is tied, however the file stores it.
-            key = (
+            key = (  # type: ignore[assignment]
                 identity(old),
                 id(old) if getattr(old, "is_meta", False) and in_place else None,
                 in_place or (tensor.key(), type(old)),

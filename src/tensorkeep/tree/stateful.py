@@ -37,7 +37,7 @@ class Whole:
 
     def __init__(self, path: str | None, now: Any, matcher: Matcher, is_torch: bool) -> None:
         self.path = path
-        self.saved = matcher.root if path is None else matcher.values.get(path)
+        self.saved: Any = matcher.root if path is None else matcher.values.get(path)
         self.fits = skeleton.children(self.saved) is not None
         self._now = now
         self._tensors: dict[str, Tensor] = {}
