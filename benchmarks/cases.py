@@ -12,6 +12,7 @@ class Case(NamedTuple):
     floor: str = ""  # what the machine itself needs for the work
     setup: str = ""
     cold: bool = False
+    most_rounds: int = 100
     repeat: int = 1  # calls in each timing, for work too short to time once
 
 

@@ -50,6 +50,7 @@ def made(folder, name, code):
 
 def race(case, folder, rounds):
     path = made(folder, case.data, DATA[case.data])
+    rounds = min(rounds, case.most_rounds)
     sides = [case.ours, case.theirs, case.floor or "None"]
     times, peaks = zip(
         *measure(PRELUDE + case.setup, sides, path, rounds, case.cold, case.repeat), strict=True

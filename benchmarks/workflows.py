@@ -115,6 +115,7 @@ CASES = {
         "tk.load(url)",
         "download()",
         setup=SERVED,
+        most_rounds=2,
     ),
     "http-convert": Case(
         "Convert them to a local file",
@@ -123,6 +124,7 @@ CASES = {
         "tk.save(tk.open(url), out)",
         "reference.save_file(download(), out)",
         setup=SERVED,
+        most_rounds=2,
     ),
     "s3-load": Case(
         "Load them from S3 into torch",

@@ -41,9 +41,16 @@ def test_the_short_examples_run(page):
     assert tk.verify("model.safetensors").ok
 
 
-def test_the_guide_runs(torch, fsspec):
-    run(blocks("docs/guide.md", "python"))
-    assert tk.diff("model.safetensors", "repaired.safetensors").equal
+@pytest.mark.parametrize("page", ["guide", "training", "converting", "storage"])
+def test_the_guide_runs(page, torch, fsspec, gguf):
+    run(blocks(f"docs/{page}.md", "python"))
+    written = list(Path().rglob("*.safetensors"))
+    assert written and all(tk.verify(file).ok for file in written)
+
+
+def test_the_first_page_runs_without_torch():
+    run([block for block in blocks("docs/guide.md", "python") if "torch" not in block])
+    assert tk.verify("shards").ok
 
 
 def test_the_quickstart_runs(capsys):

@@ -117,6 +117,7 @@ def test_the_fast_loads_agree_with_reading_one_by_one(path, mode):
             for arrays in (tk.load(checkpoint), tk.load(checkpoint.select()), dict(checkpoint)):
                 assert_same(arrays, tensors)
                 assert list(arrays) == list(checkpoint)
+        del arrays  # Windows replaces no file that is mapped
 
 
 def test_a_view_cannot_be_made_writable(path):

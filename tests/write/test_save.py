@@ -244,7 +244,7 @@ def test_saving_over_the_file_being_read_is_safe(path, mode):
 def test_a_wrong_destination_is_explained(tmp_path):
     with pytest.raises(IsADirectoryError, match="max_shard_size"):
         tk.save({"w": W}, tmp_path)
-    with pytest.raises(FileNotFoundError, match=r"absent.model\.safetensors'$"):
+    with pytest.raises(FileNotFoundError, match=r"absent.+model\.safetensors'$"):
         tk.save({"w": W}, tmp_path / "absent" / "model.safetensors")
     with pytest.raises(TypeError, match="come first"):
         tk.save("model.safetensors", {"w": W})

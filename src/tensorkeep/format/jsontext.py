@@ -38,7 +38,7 @@ def decode(
             parse_float=_real,
             parse_constant=_real,
         )
-        if re.search(r"\\u[dD][89a-fA-F]", text):
+        if "\\" in text and re.search(r"\\u[dD][89a-fA-F]", text):
             encode(value).encode()
     except UnicodeEncodeError:
         problem = "it holds a lone surrogate escape, which is not a character"

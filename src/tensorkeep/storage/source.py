@@ -32,7 +32,8 @@ Range = tuple["Source", int, int]  # its offset and size
 # For each source, the sorted offsets of the ranges that were read ahead, and their bytes.
 Stage = dict["Source", tuple[list[int], list[Array]]]
 
-_stages: ContextVar[tuple[Stage, ...]] = ContextVar("tensorkeep stages", default=())
+# Both are emptied after use, since a store's idle connections keep a copy of the context.
+_stages: ContextVar[Sequence[Stage]] = ContextVar("tensorkeep stages", default=())
 _unconfirmed: ContextVar[set[Source] | None] = ContextVar("tensorkeep versions", default=None)
 
 
@@ -169,11 +170,13 @@ def read_ahead(ranges: Iterable[Range]) -> Stage:
 @contextmanager
 def staging(stage: Stage) -> Iterator[None]:
     """Within the block, and on the threads that it starts, reads are served from `stage`."""
-    token = _stages.set((*_stages.get(), stage))
+    stages = [*_stages.get(), stage]
+    token = _stages.set(stages)
     try:
         yield
     finally:
         _stages.reset(token)
+        stages.clear()
         for source, (starts, arrays) in stage.items():
             for start, array in zip(starts, arrays, strict=True):
                 source.release(start, array.size)
@@ -196,6 +199,7 @@ def one_version() -> Iterator[None]:
         _confirm(list(sources))
     finally:
         _unconfirmed.reset(token)
+        sources.clear()
 
 
 def confirm_later(source: Source) -> None:

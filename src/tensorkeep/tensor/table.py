@@ -17,6 +17,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -240,13 +241,17 @@ class Table(Entries):
             return False
         stores = set(items)
         if len(stores) > 1:
-            bases = {store: id(store.source) << 64 for store in stores}
-            offsets = [bases[store] + offset for store, offset in zip(items, offsets, strict=True)]
+            # Two offsets that met by chance would only send us the slow way.
+            bases = {store: id(store.source) % 65521 << 44 for store in stores}
+            offsets = list(map(add, map(bases.get, items), offsets))
         return len(set(offsets)) == len(items)
+
+    _untied = False  # once that is known
 
     def aliases(self, views: bool = True) -> dict[str, str]:
         """Name -> the first name of the same tensor, or of the tensor it is a recorded view of."""
-        if self.surely_untied():
+        if self._untied or self.surely_untied():
+            self._untied = True
             return {}
         names, specs, items, _, _ = self.columns
         rows = [

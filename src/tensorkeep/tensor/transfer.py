@@ -360,8 +360,8 @@ class _Hashes:
     def of(table: Table, target: Target, hashed: bool) -> _Hashes | None:
         items: Iterable[Any] = table.columns.items
         if not hashed:
-            items = dict(zip(map(id, items), items, strict=True)).values()
-            if not any(getattr(i, "verify", False) or getattr(i, "verifies", False) for i in items):
+            holders = {item for item in items if type(item) is not np.ndarray}
+            if not any(i.verify if type(i) is Store else i.verifies for i in holders):
                 return None
         return _Hashes(table, target, hashed)
 
