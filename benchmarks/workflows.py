@@ -102,7 +102,7 @@ DATA = {
     "ranks": RANKS % "HuggingFaceStorageWriter(path, save_distributed=True)",
     "fp8": FP8,
     "adapter": PEFT + ADAPTER,
-    "three": BIG + "for i in range(3): tk.save(tensors, f'{path}/{i}.safetensors')",
+    "three": BIG + "os.mkdir(path)\nfor i in range(3): tk.save(tensors, f'{path}/{i}.safetensors')",
 }
 CONVERT = "tk.save(tk.open(path), out)"
 HELD, ASYNC = "saver.save(state, out)", "dcp.async_save(state, checkpoint_id=out)"
