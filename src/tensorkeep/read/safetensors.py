@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 from tensorkeep.errors import ChecksumError, listed
 from tensorkeep.format import header, records
@@ -68,7 +70,8 @@ def _with_aliases(table: Table, aliases: dict[str, Alias]) -> Table:
             base = columns.items[row].stored(columns.offsets[row], columns.specs[row])
             columns.items[row] = base.recorded_view(view)
             columns.specs[row] = columns.items[row].spec
-    return Table(Columns._make([a + b for a, b in zip(table.columns, columns, strict=True)]))
+    pairs: Iterable[tuple[Any, Any]] = zip(table.columns, columns, strict=True)
+    return Table(Columns._make([stored + aliased for stored, aliased in pairs]))
 
 
 def _add_checksums(

@@ -135,6 +135,9 @@ def _itself(tensor: Tensor) -> Tensor:
 class Guarded(Same):
     """The same tensor, but never lent as a view (`copy`), or only once its checksums pass."""
 
+    copy: bool
+    verify: bool
+
     def __init__(self, inner: Tensor, copy: bool, verify: bool) -> None:
         if isinstance(inner, Guarded):
             copy, verify = copy or inner.copy, verify or inner.verify
