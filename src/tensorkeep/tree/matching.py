@@ -116,9 +116,6 @@ class Matcher:
             and not any(isinstance(v, skeleton.Slot) for _, v in skeleton.walk(saved))
         )
 
-    def has(self, name: str) -> bool:
-        return name in self.table or name in self.values
-
     def match(self, name: str, old: Any) -> None:
         add_new(self._seen, name, None)
         try:
