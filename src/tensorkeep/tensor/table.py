@@ -113,6 +113,7 @@ _Edits = dict[str, tuple[_Rank, Row] | None]
 
 
 class Table(Entries):
+    _untied = False  # once that is known
     _rows: dict[str, int] | None = None
 
     def __init__(self, columns: Columns) -> None:
@@ -245,8 +246,6 @@ class Table(Entries):
             bases = {store: id(store.source) % 65521 << 44 for store in stores}
             offsets = list(map(add, map(bases.get, items), offsets))
         return len(set(offsets)) == len(items)
-
-    _untied = False  # once that is known
 
     def aliases(self, views: bool = True) -> dict[str, str]:
         """Name -> the first name of the same tensor, or of the tensor it is a recorded view of."""

@@ -29,6 +29,7 @@ from tensorkeep.storage import threads
 from tensorkeep.storage.location import Support
 from tensorkeep.storage.sinks import FileSink, Sink
 
+HEAD_BYTES = 64 << 10  # holds most headers, and costs less than a second request
 # Not "time" or anything with "access", which a read changes.
 _VERSION_FIELD = re.compile(r"etag|^generation|blob_id|mtime|modif|^updated|creat|^version_?id")
 # One for all file systems: an archive's position may be that of a file in another.

@@ -13,10 +13,9 @@ from fsspec.asyn import sync
 
 from tensorkeep.errors import UnsupportedError, printable, redacted
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage.remote.client import ChangedError, Info, ObjectStore
+from tensorkeep.storage.remote.client import HEAD_BYTES, ChangedError, Info, ObjectStore
 from tensorkeep.storage.remote.failures import StatusError, retrying
 
-HEAD_BYTES = 64 << 10
 DROPPED = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, asyncio.TimeoutError)
 # In order of trust: mirrors of one file agree on the first, and may not on its time.
 _VALIDATORS = ("ETag", "x-goog-generation", "x-amz-version-id", "Last-Modified")

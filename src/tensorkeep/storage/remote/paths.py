@@ -17,7 +17,7 @@ from tensorkeep.format.dtypes import Array
 from tensorkeep.storage import atomic, threads
 from tensorkeep.storage.local import LocalPath
 from tensorkeep.storage.location import Location, Support
-from tensorkeep.storage.remote.client import Cached, ChangedError, Client, Info
+from tensorkeep.storage.remote.client import HEAD_BYTES, Cached, ChangedError, Client, Info
 from tensorkeep.storage.remote.failures import translating
 from tensorkeep.storage.sinks import Chunk, Sink
 from tensorkeep.storage.source import CHUNK_BYTES, Mode, Source, confirm_later
@@ -31,7 +31,6 @@ _CLIENTS = {
     "s3": ("s3", "S3"),
     "hf": ("hub", "Hub"),
 }
-_HEAD_BYTES = 64 << 10  # holds most headers, and costs less than a second request
 _LEAST_SHARE = 512 << 10  # of one read, for a thread
 
 
@@ -249,8 +248,8 @@ class RemoteFile(Source):
             return False
 
     def read(self, offset: int, size: int) -> bytes:
-        if not self._head and offset < _HEAD_BYTES and self.concurrency & threads.DISTANT:
-            self._head = super().read(0, min(self.size, _HEAD_BYTES))
+        if not self._head and offset < HEAD_BYTES and self.concurrency & threads.DISTANT:
+            self._head = super().read(0, min(self.size, HEAD_BYTES))
         if offset + size <= len(self._head):
             return self._head[offset : offset + size]
         return super().read(offset, size)
