@@ -1,6 +1,7 @@
 from html.parser import HTMLParser
 
 import numpy as np
+import pytest
 from support import W
 
 import tensorkeep as tk
@@ -28,6 +29,7 @@ def test_text_from_a_file_stays_text():
     assert text.count("<script>alert(1)</script><img src=x>\\x1b") == 4
 
 
+@pytest.mark.slow
 def test_the_view_stays_small_for_a_hundred_thousand_tensors():
     names = [f"layers.{i // 500}.experts.{i % 500}.w" for i in range(100_000)]
     html = tk.open(tk.dumps({name: np.ones(1, "u1") for name in names}))._repr_html_()

@@ -11,6 +11,7 @@ import tensorkeep as tk
 
 
 @pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.slow
 def test_only_our_errors_come_out_of_a_parser(name):
     target, make_seeds = TARGETS[name]
     rng, seeds, outcomes = random.Random(1), make_seeds(), Counter()
@@ -29,6 +30,7 @@ STRICTER = (
 )
 
 
+@pytest.mark.slow
 def test_we_accept_and_refuse_what_the_reference_does(reference):
     from safetensors import SafetensorError, deserialize
 

@@ -10,12 +10,14 @@ from tensorkeep.format import limits
 
 @linux_only
 @pytest.mark.parametrize("case", oversized.CASES)
+@pytest.mark.slow
 def test_a_file_past_a_limit_is_refused_in_bounded_memory(case, path):
     message, _, peak = oversized.refusal(case, path)
     assert "limit" in message and str(path) in message
     assert peak < 600
 
 
+@pytest.mark.slow
 def test_a_million_tensors_open():
     entries = ",".join(
         f'"model.layers.{i}.w":{{"dtype":"U8","shape":[1,1,1,1],"data_offsets":[{i},{i + 1}]}}'

@@ -292,6 +292,7 @@ def test_other_arithmetic_points_here():
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_weight_that_is_stored_transposed_streams(tmp_path):
     code = """
         import os; os.chdir(sys.argv[1])

@@ -91,6 +91,7 @@ def assert_next_save_clears_up(folder, dest, size):
 @pytest.mark.parametrize(("before", "after"), CHANGES)
 @pytest.mark.parametrize("lacking", [(), ("tmpfile",)])
 @pytest.mark.parametrize("code", [errno.EIO, errno.ENOSPC, "interrupt"])
+@pytest.mark.slow
 def test_an_error_or_interrupt_at_any_call_leaves_a_whole_checkpoint(
     tmp_path, before, after, code, lacking
 ):
@@ -134,6 +135,7 @@ def killed_at(at, dest, size, lacking=()):
 
 
 @pytest.mark.parametrize(("before", "after"), CHANGES)
+@pytest.mark.slow
 def test_a_kill_at_any_call_leaves_a_whole_checkpoint(tmp_path, before, after):
     littered = []
     for at in itertools.count():
@@ -150,6 +152,7 @@ def test_a_kill_at_any_call_leaves_a_whole_checkpoint(tmp_path, before, after):
         assert len(littered) == (before is None)
 
 
+@pytest.mark.slow
 def test_without_links_a_kill_gives_an_error_and_never_a_mix(tmp_path):
     outcomes = set()
     for at in itertools.count():
@@ -191,6 +194,7 @@ def test_a_mount_without_rename_takes_a_new_file_and_refuses_an_overwrite(tmp_pa
 
 @pytest.mark.parametrize("size", [None, 48])
 @pytest.mark.parametrize("how", ["error", "kill"])
+@pytest.mark.slow
 def test_a_fault_at_any_call_of_an_update_leaves_a_whole_checkpoint(tmp_path, size, how):
     def fault():
         if how == "kill":

@@ -54,6 +54,7 @@ def test_a_large_transpose_is_saved_right():
 
 
 @linux_only
+@pytest.mark.slow
 def test_saving_makes_no_whole_tensor_copy(path):
     make = "a = np.ones((8192, 6144), 'f4')\n"
     work = (

@@ -91,6 +91,7 @@ BUILDERS = {
 
 
 @pytest.mark.parametrize("kind", BUILDERS)
+@pytest.mark.slow
 def test_long_chains_and_wide_joins_read_save_and_pickle_in_linear_time(kind):
     def use(count):
         checkpoint, name, expected = BUILDERS[kind](count)
