@@ -95,7 +95,14 @@ def records_seeds():
 
 
 def fuzz_index(data):
-    for file in index.decode(data, "index").values():
+    fast = index.parse_runs(data)
+    try:
+        plain = index.parse_json(data, "index")
+    except tk.FormatError:
+        assert not fast
+        raise
+    assert not fast or {f: set(n) for f, n in fast.items()} == {f: set(n) for f, n in plain.items()}
+    for file in plain:
         assert ".." not in file.split("/") and not file.startswith("/") and "\\" not in file
 
 
@@ -103,7 +110,8 @@ def index_seeds():
     text = json.dumps(
         {"metadata": {"total_size": 1}, "weight_map": {"a": "./m-1.safetensors", "é": "s\\b.bin"}}
     )
-    return [text.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16")]
+    usual = index.encode(dict(zip("abcde", "xxyxx", strict=True)), {"metadata": {"total_size": 1}})
+    return [usual, *[text.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16")]]
 
 
 def _objects(extra=()):

@@ -134,6 +134,11 @@ def test_one_range_under_two_shapes_is_read_as_each():
     assert_same(tk.loads(data, strict=False), {"w": W, "flat": W.reshape(6)})
 
 
+def test_a_tie_is_found_past_another_shape_on_its_range():
+    data = file_of({"w": entry(), "flat": entry(shape=(6,)), "again": entry()}, W.tobytes())
+    assert tk.open(data, strict=False).aliases == {"again": "w"}
+
+
 def comparable(columns):
     return columns._replace(specs=list(map(str, columns.specs)))
 

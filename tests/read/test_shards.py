@@ -36,6 +36,16 @@ def test_an_index_saved_again_by_an_editor_opens(folder, encoding):
     assert_same(tk.load(folder), EXPECTED)
 
 
+def test_ties_within_a_shard_hold_and_equal_offsets_in_two_are_no_tie(tmp_path, mode):
+    tensors = {"a": W, "b": W + 1, "c": W + 2}
+    tk.save(tensors, tmp_path, max_shard_size=W.nbytes)
+    assert not tk.open(tmp_path, mode=mode).aliases
+    assert tk.open(tmp_path, mode=mode).tie("d", "b").aliases == {"d": "b"}
+    tk.save({"a": W, "d": W, **tensors}, tmp_path, max_shard_size=W.nbytes)
+    checkpoint = tk.open(tmp_path, mode=mode)
+    assert (list(checkpoint), checkpoint.aliases) == (list("abcd"), {"d": "a"})
+
+
 def test_a_missing_shard_is_named(folder):
     (folder / TWO).unlink()
     with pytest.raises(tk.FormatError, match=f"{TWO}' is missing.*'b'"):

@@ -20,7 +20,8 @@ NBYTES = attrgetter("nbytes")
 
 # The second branch swallows all that is left, so a stray byte ends the scan at once.
 _ENTRY = re.compile(r'"([^"]*)":{"dtype":"([^]]*)],"data_offsets":\[([^]]*)]},|.+', re.DOTALL)
-_KIND = re.compile(r'(\w+)","shape":\[((?:(?:0|[1-9][0-9]{0,17})(?:,(?=.)|\Z)){0,32})')
+_LENGTH = "(?:[1-9][0-9]{0,17}|0)"
+_KIND = re.compile(rf'(\w+)","shape":\[({_LENGTH}(?:,{_LENGTH}){{0,31}})?')
 _STRING = JSONDecoder().raw_decode
 _PLAIN = bytes(set(range(32, 256)) - set(b"\\"))
 _MOST_METADATA_KEYS = 10_000
@@ -107,10 +108,13 @@ def _entries(
         specs += own
         edges += steps
         position = stop + 1
-    unique = set(names)
-    if not names or len(unique) < len(names) or METADATA in unique or edges[-1] >> 63:
-        return None
-    # The pattern lets escapes and control characters into a name.
-    if "".join(names).encode().translate(None, _PLAIN):
+    if not names or not are_plain(names) or edges[-1] >> 63:
         return None
     return Columns(metadata, names, specs, edges[:-1], edges[1:])
+
+
+def are_plain(names: list[str]) -> bool:
+    """Whether texts from between quotes are tensors' names as they stand, and all differ."""
+    unique = set(names)
+    escapes = "".join(names).encode().translate(None, _PLAIN)
+    return len(unique) == len(names) and METADATA not in unique and not escapes

@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Mapping
+from itertools import chain
 from typing import NamedTuple
 
 from tensorkeep.errors import FormatError, quoted
-from tensorkeep.format import jsontext, limits
+from tensorkeep.format import compact, jsontext, limits
+
+# Each shard's path inside the index's folder, with forward slashes, and the names that it holds.
+Listing = dict[str, list[str]]
 
 _SHARD = re.compile(r"-(\d{5,6})-of-(\d{5,6})(?=\.)")
+_START = re.compile(r'\n +"weight_map": \{[ \r\n]*')
+_END = re.compile(r"([ \r\n]*\}){2}[ \r\n]*")
+# Entries that name one shard. The first group is all that stands between two names.
+_RUN = re.compile(r'"[^"]*(": "[^"]*",[ \r\n]*)(?:"[^"]*\1){0,256}')
 
 
 class Naming(NamedTuple):
@@ -78,8 +87,44 @@ def check_size(size: int, label: str) -> None:
         )
 
 
-def decode(data: bytes, label: str) -> dict[str, str]:
-    """The weight map: tensor name -> a path inside the index's folder, with forward slashes."""
+def decode(data: bytes, label: str) -> Listing:
+    """The weight map by shard, with the shards in order."""
+    listing = parse_runs(data) or parse_json(data, label)
+    return {file: listing[file] for file in sorted(listing)}
+
+
+def parse_runs(data: bytes) -> Listing | None:
+    """The fast parser, for an indented index that ends with its weight map.
+
+    Sorted names come in runs for each shard, and one split cuts up all of its runs. This never
+    refuses an index: whatever it does not fully recognise goes to `parse_json`.
+    """
+    text = data.decode() if data.isascii() else ""
+    start, last = _START.search(text), text.rfind('"') + 1
+    if not start or not _END.fullmatch(text, last):
+        return None
+    try:
+        jsontext.decode(data[: start.end()] + data[last:], "")
+    except FormatError:
+        return None
+    text = text[start.end() : last] + ","
+    runs = defaultdict(list)
+    for run in _RUN.finditer(text):
+        runs[run[1]].append(run[0])
+    listing: Listing = {}
+    left = len(text)
+    for between, own in runs.items():
+        joined = "".join(own)
+        left -= len(joined)
+        names = f'{between}{joined}"'.split(f'{between}"')[1:-1]
+        listing.setdefault(between.split('"')[2], []).extend(names)
+    names = list(chain(*listing.values()))
+    if left or not compact.are_plain(names):
+        return None
+    return listing if all(file == inside(file) for file in listing) else None
+
+
+def parse_json(data: bytes, label: str) -> Listing:
     try:
         data = data.decode(json.detect_encoding(data)).encode()
     except UnicodeError as error:
@@ -93,16 +138,17 @@ def decode(data: bytes, label: str) -> dict[str, str]:
             f'{label} is JSON with no "weight_map", so it is neither weights nor a shard index. '
             "Open the .safetensors file, the .index.json file or their folder."
         )
-    if set(map(type, weight_map.values())) - {str}:
-        name = next(name for name, file in weight_map.items() if type(file) is not str)
-        raise _outside(name, weight_map[name], label)
-    paths = {file: inside(file) for file in set(weight_map.values())}
-    if any(file != path for file, path in paths.items()):
-        for name, file in weight_map.items():
-            weight_map[name] = paths[file]
-            if paths[file] is None:
-                raise _outside(name, file, label)
-    return weight_map
+    paths = {file: inside(file) for file in {f for f in weight_map.values() if type(f) is str}}
+    listing: Listing = {}
+    for name, file in weight_map.items():
+        path = paths[file] if type(file) is str else None
+        if path is None:
+            raise FormatError(
+                f"The index {label} puts tensor {quoted(name)} in {quoted(file)}, which is outside "
+                "its folder or not a file name. Move the shard beside the index, and name it there."
+            )
+        listing.setdefault(path, []).append(name)
+    return listing
 
 
 def inside(file: str) -> str | None:
@@ -113,10 +159,3 @@ def inside(file: str) -> str | None:
         if parts and "" not in parts and ".." not in parts:
             return "/".join(parts)
     return None
-
-
-def _outside(name: str, file: object, label: str) -> FormatError:
-    return FormatError(
-        f"The index {label} puts tensor {quoted(name)} in {quoted(file)}, which is outside its "
-        "folder or not a file name. Move the shard beside the index, and name it there."
-    )

@@ -148,7 +148,7 @@ def _batches(specs: list[Spec]) -> Iterator[range]:
 
 def _host_arrays(table: Table) -> list[Array]:
     """Aligned arrays that nothing else can change, since jax may go on using their memory."""
-    arrays: list[Any] = loading.views_of(table) or [None] * len(table)
+    arrays, _ = loading.views_of(table)
     rows = []
     for row, (array, spec, item) in enumerate(zip(arrays, *table.columns[1:3], strict=True)):
         changes = (

@@ -276,10 +276,9 @@ class Torch(Framework):
         return base.as_strided(shape, strides, base.storage_offset() + offset)
 
     def tensors(self, table: Table, device: Any) -> list[Any]:
-        views = loading.views_of(table) if device == _CPU else None
-        if views is None:
+        if device != _CPU:
             return super().tensors(table, device)
-        values = list(map(self._over, views, table.columns.specs))
+        values = list(map(self._over, loading.views_of(table)[0], table.columns.specs))
         rows = [row for row, value in enumerate(values) if value is None]
         copies = super().tensors(table.take(rows), device) if rows else ()
         for row, value in zip(rows, copies, strict=True):

@@ -180,9 +180,8 @@ def of_distcp(
         return Window(file, place.offset, place.size)
 
     plain = [name for name, tensor in layout.items.items() if tensor is None]
-    together = all(file.concurrency == threads.DISTANT for file in files.values())
     inner = options._replace(format="pytorch")
-    count = threads.count(threads.DISTANT) if together else 1
+    count = threads.for_requests(*[file.concurrency for file in files.values()])
     values = threads.gather(lambda name: read_source(archive(name, None), inner), plain, count)
     objects = dict(zip(plain, values, strict=True))
     entries: dict[str, Entry] = {}

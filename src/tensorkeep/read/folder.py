@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tensorkeep.errors import Error, FormatError, advice, listed, quoted
 from tensorkeep.format import index, sniff
 from tensorkeep.read.formats import FORMATS, Options, Probe
-from tensorkeep.read.shards import weight_map
+from tensorkeep.read.shards import listing_of
 from tensorkeep.storage.location import Location
 
 METADATA_FILE = re.compile(r"(__\d+)?\.metadata")
@@ -116,7 +116,7 @@ def _without_shards(folder: Location, files: list[_File]) -> list[_File]:
     named: set[str] = set()
     for file in indexes if len(files) > len(indexes) else ():
         with suppress(FormatError):
-            named.update(weight_map(folder.child(file.name).open("copy")).values())
+            named.update(listing_of(folder.child(file.name).open("copy")))
     return [file for file in files if file.name not in named or file.kind == "index"]
 
 

@@ -38,21 +38,21 @@ Openable = PathOrURL | bytes | bytearray | BytesLike | Array | Readable | Mappin
 Root = str | int | Sequence[str | int] | None
 
 
-class ReadOptions(TypedDict, total=False):
-    """The options of `open` that say what to read."""
+class SourceOptions(TypedDict, total=False):
+    """The options of `open` that a template leaves to say."""
 
     mode: Mode
     format: FormatName | None
     root: Root
-    strict: bool
+    verify: bool
     storage_options: Mapping[str, Any] | None
     stem: str | None
     variant: str | None
     threads: int | None
 
 
-class NumpyOptions(ReadOptions, total=False):
-    verify: bool
+class NumpyOptions(SourceOptions, total=False):
+    strict: bool
 
 
 class OpenOptions(NumpyOptions, total=False):

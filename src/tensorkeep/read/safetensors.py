@@ -22,7 +22,8 @@ def read_stored(probe: Probe, strict: bool = True) -> tuple[Table, header.Header
     data = prefix[8 : 8 + size] if 8 + size <= len(prefix) else source.read(8, size)
     found = header.decode(data, source.size, source.label, strict)
     stores = [Store(source, found.data_start)] * len(found.names)
-    return Table(Columns(found.names, found.specs, stores, found.begins, found.names)), found
+    columns = Columns(found.names, found.specs, stores, found.begins, found.names)
+    return Table(columns, strict), found  # only a sloppy file gives two names one range
 
 
 def read(probe: Probe, options: Options) -> Contents:

@@ -6,7 +6,7 @@ import errno
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tensorkeep.errors import FormatError, advice, listed, not_strict, quoted
 from tensorkeep.format import index
@@ -24,7 +24,7 @@ _MOST_KEPT_OPEN = 64
 _NOT_A_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
 
 
-def weight_map(source: Source) -> dict[str, str]:
+def listing_of(source: Source) -> index.Listing:
     index.check_size(source.size, source.label)
     return index.decode(source.read(0, source.size), source.label)
 
@@ -47,23 +47,21 @@ def open_each(
             raise missing(name) from None
         return read(source, options)
 
-    together = folder.concurrency == threads.DISTANT
-    return threads.gather(open_one, names, threads.count(threads.DISTANT) if together else 1)
+    return threads.gather(open_one, names, threads.for_requests(folder.concurrency))
 
 
 def read(source: Source, folder: Location, options: Options) -> Contents:
-    files = weight_map(source)
-    names = sorted(set(files.values()))
+    listing = listing_of(source)
 
     def missing(name: str) -> FormatError:
-        lost = listed((tensor for tensor, file in files.items() if file == name), 3)
         return FormatError(
-            f"The shard {quoted(name)} is missing, and {source.label} puts {lost} there. "
-            + (_other_build(folder, name, names) or "Download it into the same folder.")
+            f"The shard {quoted(name)} is missing, and {source.label} puts "
+            f"{listed(listing[name], 3)} there. "
+            + (_other_build(folder, name, list(listing)) or "Download it into the same folder.")
         )
 
-    shards = open_each(folder, names, options, read_source, missing)
-    return _joined(shards, source, names, options.strict, files)
+    shards = open_each(folder, list(listing), options, read_source, missing)
+    return _joined(shards, source, options.strict, listing)
 
 
 def _other_build(folder: Location, absent: str, wanted: list[str]) -> str | None:
@@ -84,45 +82,48 @@ def _other_build(folder: Location, absent: str, wanted: list[str]) -> str | None
     )
 
 
-def _joined_again(*arguments: object) -> Contents:
-    *shards, source, names, strict = arguments
-    return _joined(shards, source, names, strict, weight_map(source))  # type: ignore[arg-type]
+def _joined_again(*arguments: Any) -> Contents:
+    *shards, source, strict = arguments
+    return _joined(shards, source, strict, listing_of(source))
 
 
 def _joined(
-    shards: list[Contents], source: Source, names: list[str], strict: bool, files: dict[str, str]
+    shards: list[Contents], source: Source, strict: bool, listing: index.Listing
 ) -> Contents:
     """The index decides each name that it lists. What it lists nowhere belongs too."""
-    homes = [list(map(files.get, shard.table.columns.names)) for shard in shards]
-    placed = sum([own.count(file) for own, file in zip(homes, names, strict=True)])
-    if placed < len(files) and strict:
-        tables = {file: shard.table for file, shard in zip(names, shards, strict=True)}
-        name, file = next((name, file) for name, file in files.items() if name not in tables[file])
-        raise FormatError(
-            f"{source.label} puts tensor {quoted(name)} in {quoted(file)}, which does not hold it. "
-            "If the index and the shards come from different checkpoints, download them again. "
-            + not_strict("to read the rest")
-        )
     parts = [shard.table for shard in shards]
-    if placed < sum(map(len, parts)):
-        parts = without_stale(parts, names, files, strict, source.label)
+    if any(
+        names != part.columns.names and sorted(names) != sorted(part)
+        for names, part in zip(listing.values(), parts, strict=True)
+    ):
+        parts = without_stale(parts, listing, strict, source.label)
+    table = Table.join(parts)
+    table.is_untied = not any(part.aliases() for part in parts)  # no tie spans two files
     metadata: dict[str, str] = {}
     for shard in shards:
         metadata = shard.metadata | metadata
     nesting = next((s.nesting for s in shards if s.nesting and s.nesting.record), None)
-    origin = Origin(_joined_again, (source, names, strict), shards)
-    contents = Contents(Table.join(parts).aliases_last(), metadata, origin, nesting)
+    origin = Origin(_joined_again, (source, strict), shards)
+    contents = Contents(table.aliases_last(), metadata, origin, nesting)
     contents.is_rooted = any(shard.is_rooted for shard in shards)
     return contents
 
 
 def without_stale(
-    parts: list[Table], names: list[str], files: dict[str, str], strict: bool, label: str
+    parts: list[Table], listing: index.Listing, strict: bool, label: str
 ) -> list[Table]:
+    """Each shard's tensors, less those that the index puts in another."""
+    files = {name: file for file, names in listing.items() for name in names}
     kept = []
     unlisted: dict[str, str] = {}
     disputed = set()
-    for table, file in zip(parts, names, strict=True):
+    for table, (file, names) in zip(parts, listing.items(), strict=True):
+        if strict and (lost := [name for name in names if name not in table.rows]):
+            raise FormatError(
+                f"{label} puts tensor {quoted(lost[0])} in {quoted(file)}, which does not hold it. "
+                "If the index and the shards come from different checkpoints, download them again. "
+                + not_strict("to read the rest")
+            )
         aliases = table.aliases()
         # An alias that the index does not list is as stale as its target.
         stale = {n for n in table if files.get(n, files.get(aliases.get(n, n), file)) != file}

@@ -262,8 +262,7 @@ class Compressed(Member):
     def _pieces(self) -> Iterator[bytes]:
         """The member's bytes from its start, in steps that grow. The last comes after its check."""
         inflater, archive = zlib.decompressobj(-15), self.whole.pristine()
-        distant = archive.concurrency & threads.DISTANT
-        most = _STEP * (threads.count(archive.concurrency) if distant else 1)
+        most = _STEP * threads.for_requests(archive.concurrency)
         position = consumed = crc = 0
         waiting = memoryview(b"")
         while position < self.size:

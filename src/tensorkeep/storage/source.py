@@ -211,8 +211,7 @@ def confirm_later(source: Source) -> None:
 
 
 def _confirm(sources: list[Source]) -> None:
-    together = all(source.concurrency == threads.DISTANT for source in sources)
-    count = threads.count(threads.DISTANT) if together else 1
+    count = threads.for_requests(*[source.concurrency for source in sources])
     current = threads.gather(lambda source: source.is_current(), sources, count)
     if not all(current):
         raise sources[current.index(False)].changed()
@@ -221,8 +220,7 @@ def _confirm(sources: list[Source]) -> None:
 def stream(source: Source, offset: int, size: int) -> Iterator[Array]:
     """A range of bytes in order, releasing mapped pages behind it."""
     # A distant source spreads one large read over its threads.
-    distant = source.concurrency & threads.DISTANT
-    step = CHUNK_BYTES * (threads.count(source.concurrency) if distant else 1)
+    step = CHUNK_BYTES * threads.for_requests(source.concurrency)
     for start in range(offset, offset + size, step):
         count = min(step, offset + size - start)
         yield source.fetch(start, count)

@@ -41,6 +41,11 @@ def count(concurrency: int) -> int:
     return min(wanted, cap or wanted)
 
 
+def for_requests(*concurrencies: int) -> int:
+    """How many threads for work that only waits: one, unless all of it is on a network."""
+    return count(DISTANT) if all(own == DISTANT for own in concurrencies) else 1
+
+
 def checked_cap(threads: int | None) -> int | None:
     if threads is not None and (type(threads) is bool or not hasattr(threads, "__index__")):
         raise TypeError(f"threads must be a whole number or None, not {quoted(threads)}.")

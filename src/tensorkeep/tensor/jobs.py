@@ -84,9 +84,9 @@ def _requests(tensor: Tensor, whole: bool) -> list[Range]:
     ]
 
 
-def plan(table: Table, packs: bool) -> list[Job]:
+def plan(table: Table, packs: bool) -> Plan:
     """With `packs`, F4 and F6 count as their stored bytes, and without as a byte a value."""
-    planner = _Planner(table, packs)
+    planner = Plan(packs)
     _, specs, items, offsets, _ = table.columns
     run_of: Any = None  # the Store whose bytes the last piece holds, or ndarray for arrays
     piece: Any = None
@@ -112,20 +112,26 @@ def plan(table: Table, packs: bool) -> list[Job]:
                 piece = planner.add(Piece(row, 0, size, None, None), size, threads.CALLERS_MEMORY)
             else:
                 piece = planner.add_bytes(row, item.source, item.start + offset, size)
+                planner.verifies |= item.verify
             run_of, end, room, last_row = item, offset + size, planner.room, row + MOST_BUFFERS
     planner.settle()
-    return planner.jobs
+    return planner
 
 
-class _Planner:
-    def __init__(self, table: Table, packs: bool) -> None:
+class Plan:
+    """The jobs so far."""
+
+    concurrency = 0  # of them all
+    verifies = False  # whether any of them must pass a checksum
+    room = -1  # in the last job
+    _position = 0
+    _last: Piece | None = None
+    _counted = 0  # the size of the last piece when it was added: a run grows after that
+    _reach: tuple[Source | None, int] = None, 0  # where the last request ended
+
+    def __init__(self, packs: bool) -> None:
         self.jobs: list[Job] = []
-        self.room = -1  # in the last job
         self._packs = packs
-        self._position = 0
-        self._last: Piece | None = None
-        self._counted = 0  # the size of the last piece when it was added: a run grows after that
-        self._reach: tuple[Source | None, int] = None, 0  # where the last request ended
 
     def settle(self) -> None:
         if self._last is not None:
@@ -144,6 +150,7 @@ class _Planner:
         self.room -= cost
         self.jobs[-1].pieces.append(piece)
         self.jobs[-1].concurrency |= concurrency
+        self.concurrency |= concurrency
         self._last, self._counted = piece, piece.size
         return piece
 
@@ -173,6 +180,7 @@ class _Planner:
 
     def add_tensor(self, row: int, tensor: Tensor) -> None:
         spec = tensor.spec
+        self.verifies |= tensor.verifies
         bits = spec.element.bits if self._packs else spec.element.itemsize * 8
         extent = tensor.extent()
         if extent and bits == spec.element.bits:

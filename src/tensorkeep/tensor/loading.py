@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -84,31 +83,36 @@ def load(
 
 
 def arrays_of(table: Table) -> list[Array]:
-    arrays = views_of(table)
-    if arrays is None:
+    arrays, rows = views_of(table)
+    if len(rows) == len(arrays):
         return copies_of(table)
-    rows = [row for row, array in enumerate(arrays) if array is None]
-    for row, array in zip(rows, copies_of(table.take(rows)) if rows else (), strict=True):
-        arrays[row] = array
+    if rows:
+        for row, array in zip(rows, copies_of(table.take(rows)), strict=True):
+            arrays[row] = array
     return arrays
 
 
-def views_of(table: Table) -> list[Any] | None:
-    """Each row's view, or None where it has none. None for all, if no row could have one."""
+def views_of(table: Table) -> tuple[list[Any], Sequence[int]]:
+    """Each row's view, or None where it has none; and the rows that have none."""
     _, specs, items, offsets, _ = table.columns
-    holders = set(items)
-    datas = {
-        store: data
-        for store in holders
-        if type(store) is Store and not store.copy
-        if (data := store.source.view(store.start, store.source.size - store.start)) is not None
-    }
+    datas = {}
+    verifies, only_stores = False, True
+    for item in (holders := set(items)):
+        if type(item) is Store:
+            verifies |= item.verify
+            source = item.source
+            data = None if item.copy else source.view(item.start, source.size - item.start)
+            if data is not None:
+                datas[item] = data.data  # numpy takes a memoryview sooner than an array
+        else:
+            verifies, only_stores = verifies or item.verifies, False
+    if only_stores and not datas:
+        return [None] * len(items), range(len(items))
     if len(datas) == len(holders) and PACKED.isdisjoint(map(_ELEMENT, specs)):
         # The fast path: arrays straight from the columns. Its plain twin is `Stored.view`.
-        buffers = repeat(datas[items[0]]) if len(datas) == 1 else map(datas.get, items)
+        buffers = map(datas.get, items)
         views = list(map(_ndarray, map(_SHAPE, specs), map(_DTYPE, specs), buffers, offsets))
-    elif not datas and all(type(item) is Store for item in holders):
-        return None
+        rows = []
     else:
         views = [
             _ndarray(spec.shape, spec.dtype, datas[item], offset)
@@ -116,10 +120,11 @@ def views_of(table: Table) -> list[Any] | None:
             else (None if type(item) is Store else item.view())
             for spec, item, offset in zip(specs, items, offsets, strict=True)
         ]
-    if any(item.verify if type(item) is Store else item.verifies for item in holders):
+        rows = [row for row, view in enumerate(views) if view is None]
+    if verifies:
         lent = [table.tensor_at(row) for row, view in enumerate(views) if view is not None]
         check([checksum for tensor in lent for checksum in required_checksums(tensor)])
-    return views
+    return views, rows
 
 
 def copies_of(table: Table) -> list[Array]:
@@ -127,19 +132,17 @@ def copies_of(table: Table) -> list[Array]:
     arrays: list[Array] = list(map(np.empty, map(_SHAPE, specs), map(_DTYPE, specs)))
     transfer(table, IntoArrays(arrays))
     # A copy that stands in for a read-only view is read-only too.
-    frozen = {
-        item
-        for item in set(items)
-        if (
-            item.source.mode == "view" and not item.copy
-            if type(item) is Store
-            else item.copies_are_read_only()
-        )
-    }
+    frozen = set(filter(_copies_are_read_only, set(items)))
     for array, item in zip(arrays, items, strict=True) if frozen else ():
         if item in frozen:
             array.setflags(write=False)
     return arrays
+
+
+def _copies_are_read_only(item: Store | Tensor) -> bool:
+    if isinstance(item, Store):
+        return item.source.mode == "view" and not item.copy
+    return item.copies_are_read_only()
 
 
 def read(tensor: Tensor) -> Array:

@@ -15,9 +15,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import chain
-from operator import add
+from operator import add, attrgetter, iadd
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,8 @@ from tensorkeep.tensor.base import Tensor, inputs_first
 from tensorkeep.tensor.checksum import Checksum
 from tensorkeep.tensor.derived import Guarded
 from tensorkeep.tensor.stored import InMemory, Stored, key_of_bytes
+
+_OWNS_DATA = attrgetter("flags.owndata")
 
 
 @dataclass(frozen=True)
@@ -113,11 +115,12 @@ _Edits = dict[str, tuple[_Rank, Row] | None]
 
 
 class Table(Entries):
-    _untied = False  # once that is known
+    is_untied = False  # True once it is known that no two rows have one key
     _rows: dict[str, int] | None = None
 
-    def __init__(self, columns: Columns) -> None:
+    def __init__(self, columns: Columns, is_untied: bool = False) -> None:
         self.columns = columns
+        self.is_untied = is_untied
 
     @staticmethod
     def of(entries: Entries) -> Table:
@@ -169,7 +172,8 @@ class Table(Entries):
         columns = self.columns
         if rows is not None:
             columns = Columns._make([[column[row] for row in rows] for column in columns])
-        return Table(columns if names is None else Columns(names, *columns[1:]))
+        is_untied = self.is_untied and (rows is None or len(set(rows)) == len(rows))
+        return Table(columns if names is None else Columns(names, *columns[1:]), is_untied)
 
     @staticmethod
     def join(tables: Sequence[Table]) -> Table:
@@ -177,7 +181,7 @@ class Table(Entries):
         largest = sizes.index(max(sizes)) if tables else 0
         if not tables or sizes[largest] < 8 * (sum(sizes) - sizes[largest]):
             parts = [[table.columns[i] for table in tables] for i in range(len(Columns._fields))]
-            return Table(Columns._make([list(chain(*column)) for column in parts]))
+            return Table(Columns._make([reduce(iadd, column, []) for column in parts]))
         before, after = (
             [row for table in side for row in zip(*table.columns, strict=True)]
             for side in (tables[:largest], tables[largest + 1 :])
@@ -211,7 +215,8 @@ class Table(Entries):
             for item in set(self.columns.items)
             if type(item) is Store or item.spec.element.bits
         }
-        return Table(self.columns._replace(items=[made.get(i, i) for i in self.columns.items]))
+        items = list(map(made.get, self.columns.items, self.columns.items))
+        return Table(self.columns._replace(items=items), self.is_untied)
 
     def concurrency(self) -> int:
         """What reading any of it may ask of the threads."""
@@ -235,7 +240,7 @@ class Table(Entries):
         kinds = set(map(type, items))
         if kinds == {np.ndarray}:
             # Arrays that own their memory share none, and an id costs far less than an address.
-            if all(array.flags.owndata for array in items):
+            if all(map(_OWNS_DATA, items)):
                 return len(set(map(id, items))) == len(items)
             return len({array.ctypes.data for array in items}) == len(items)
         if kinds != {Store}:
@@ -249,8 +254,8 @@ class Table(Entries):
 
     def aliases(self, views: bool = True) -> dict[str, str]:
         """Name -> the first name of the same tensor, or of the tensor it is a recorded view of."""
-        if self._untied or self.surely_untied():
-            self._untied = True
+        if self.is_untied or self.surely_untied():
+            self.is_untied = True
             return {}
         names, specs, items, _, _ = self.columns
         rows = [

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -109,10 +109,8 @@ def transfer(
     return _Transfer(table, target, meter, hashed).run()
 
 
-class _Filled(NamedTuple):
-    chunks: list[Chunk]
-    buffer: Array | None
-    releases: list[Callable[[], None]]
+# The chunks to put, the buffer that they lie in, and what lets go of those that are borrowed.
+_Filled = tuple[list[Chunk], Array | None, list[Callable[[], None]]]
 
 
 class _Transfer:
@@ -120,12 +118,10 @@ class _Transfer:
         self._table = table
         self._target = target
         self._meter = meter
-        self._jobs = plan(table, target.packs)
-        self._concurrency = 0
-        for job in self._jobs:
-            self._concurrency |= job.concurrency
+        planned = plan(table, target.packs)
+        self._jobs, self._concurrency = planned.jobs, planned.concurrency
         self._buffers: list[Array] = []
-        self._hashes = _Hashes.of(table, target, hashed)
+        self._hashes = _Hashes(table, target, hashed) if hashed or planned.verifies else None
         # A hash must cover the very bytes that are written, and user code may change any array.
         unsafe = hashed or self._concurrency & threads.USER_CODE
         self._borrows = target.borrows and not unsafe
@@ -213,12 +209,13 @@ class _Transfer:
             self._meter.add()
 
     def _put(self, job: Job, filled: _Filled) -> None:
-        if filled.chunks:
-            self._target.put(job, filled.chunks)
-        for release in filled.releases:
+        chunks, buffer, releases = filled
+        if chunks:
+            self._target.put(job, chunks)
+        for release in releases:
             release()
-        if filled.buffer is not None:
-            self._buffers.append(filled.buffer)
+        if buffer is not None:
+            self._buffers.append(buffer)
         if self._meter:
             self._meter.add(job.size)
 
@@ -261,7 +258,7 @@ class _Transfer:
         pages.release()
         if buffer is not None and sent < used:
             chunks.append(buffer[sent:used])
-        return _Filled(chunks, buffer, releases)
+        return chunks, buffer, releases
 
     def _borrow(self, piece: Piece, releases: list[Callable[[], None]]) -> Chunk | None:
         """The piece's bytes where they lie, if they can be written from there."""
@@ -355,15 +352,6 @@ class _Hashes:
                     self._on_the_way[row] = checksum
                 else:
                     self._first.setdefault(row, []).append(checksum)
-
-    @staticmethod
-    def of(table: Table, target: Target, hashed: bool) -> _Hashes | None:
-        items: Iterable[Any] = table.columns.items
-        if not hashed:
-            holders = {item for item in items if type(item) is not np.ndarray}
-            if not any(i.verify if type(i) is Store else i.verifies for i in holders):
-                return None
-        return _Hashes(table, target, hashed)
 
     def before(self, piece: Piece) -> None:
         for row in range(piece.row, piece.stop) if self._first else ():

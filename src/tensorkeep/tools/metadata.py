@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import records
+from tensorkeep.format.index import Listing
 from tensorkeep.read import safetensors, shards
 from tensorkeep.read.folder import RANK_FILE
 from tensorkeep.read.formats import Options, Probe
@@ -30,12 +31,10 @@ def set_metadata(
 ) -> None:
     """Replace the metadata of a file, or of each shard. Tensors and records stay as they are."""
     fields = records.check_metadata(metadata)
-    with changing(locate(path, storage_options), stem, variant) as (head, homes):
+    with changing(locate(path, storage_options), stem, variant) as (head, listing):
         # Everything is checked before the first file changes.
         plans = []
-        for file in (
-            [head] if homes is None else map(head.parent().child, sorted({*homes.values()}))
-        ):
+        for file in [head] if listing is None else map(head.parent().child, listing):
             table, header = safetensors.read_stored(Probe(file.open("copy", keep_open=False)))
             kept = {
                 k: v for k, v in (header.metadata or {}).items() if k.startswith(records.PREFIX)
@@ -50,7 +49,7 @@ def set_metadata(
 @contextmanager
 def changing(
     location: Location, stem: str | None, variant: str | None
-) -> Iterator[tuple[Location, dict[str, str] | None]]:
+) -> Iterator[tuple[Location, Listing | None]]:
     """A sound checkpoint's file or index, and its weight map, while it holds the folder's lock."""
     options = Options("copy", "safetensors", stem=stem, variant=variant)
     first = read_location(location, options).file
@@ -64,4 +63,4 @@ def changing(
         head = read_location(location, options).file  # another writer may have had its turn
         assert head
         probe = Probe(head.open("copy", keep_open=False))
-        yield head, shards.weight_map(probe.source) if probe.container == "index" else None
+        yield head, shards.listing_of(probe.source) if probe.container == "index" else None

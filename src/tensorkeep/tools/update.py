@@ -72,9 +72,10 @@ def update(
         whole = read_location(head, _OPTIONS).table
         for name in dropped:
             entry_of(whole, name)
-        names = [""] if index is None else sorted(set(index.values()))
-        files = [_open(name, head.parent().child(name) if name else head) for name in names]
-        homes = _homes(files, index or {})
+        listing = {"": []} if index is None else index
+        files = [_open(name, head.parent().child(name) if name else head) for name in listing]
+        tables = shards.without_stale([file.table for file in files], listing, True, head.label)
+        homes = {name: file for file, table in zip(listing, tables, strict=True) for name in table}
         if in_place:
             return _overwrite(files, homes, new, dropped, whole.aliases(), durable)
         plans = _plans(files, homes, new, dropped, keeps_empty=index is None)
@@ -93,18 +94,10 @@ def _open(name: str, location: Location) -> _File:
     return _File(name, location, safetensors.read(probe, _OPTIONS).table, found, probe.source.size)
 
 
-def _homes(files: list[_File], index: dict[str, str]) -> dict[str, str]:
-    """The file whose tensor counts, for each name of the checkpoint."""
-    tables = shards.without_stale(
-        [f.table for f in files], [f.name for f in files], index, True, ""
-    )
-    return {name: file.name for file, table in zip(files, tables, strict=True) for name in table}
-
-
 def _plans(
     files: list[_File], homes: dict[str, str], new: Table, dropped: set[str], keeps_empty: bool
 ) -> dict[str, FilePlan]:
-    """The files that change. `homes` is brought up to date."""
+    """The files that change. `homes`, the file that counts for each name, is brought up to date."""
     # A stale copy counts again once the index stops naming another, so those go too.
     touched = [f for f in files if any(name in f.table for name in [*new, *dropped])]
     added = [name for name in new if name not in homes]
@@ -114,7 +107,8 @@ def _plans(
         homes.update(dict.fromkeys(added, smallest.name))
     for name in dropped:
         del homes[name]
-    left = [file for file in files if keeps_empty or file.name in set(homes.values())] or files[:1]
+    in_use = set(homes.values())
+    left = [file for file in files if keeps_empty or file.name in in_use] or files[:1]
     holder = next((file for file in files if records.TREE in file.metadata), None)
     tree = holder and _tree_after(holder, added, dropped)
     if holder and (

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Mapping, MutableMapping
+from collections.abc import Hashable, MutableMapping
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorkeep.checkpoint import contents_of, delivery_of
 from tensorkeep.errors import RestoreError, listed, quoted
 from tensorkeep.format import skeleton
-from tensorkeep.read.formats import FormatName
-from tensorkeep.read.opener import Openable, Root, open, with_options
-from tensorkeep.storage.source import Mode
+from tensorkeep.read.opener import Openable, SourceOptions, open, with_options
 from tensorkeep.storage.threads import capped
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tools.diff import diff
@@ -34,19 +32,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Tree = TypeVar("Tree")
-
-
-class SourceOptions(TypedDict, total=False):
-    """The options of `open` that a template leaves to say."""
-
-    mode: Mode
-    format: FormatName | None
-    root: Root
-    verify: bool
-    storage_options: Mapping[str, Any] | None
-    stem: str | None
-    variant: str | None
-    threads: int | None
 
 
 def restore(

@@ -23,7 +23,7 @@ from typing import Any
 from tensorkeep.errors import FormatError, advice, listed
 from tensorkeep.format import index
 from tensorkeep.read.folder import is_index
-from tensorkeep.read.shards import weight_map
+from tensorkeep.read.shards import listing_of
 from tensorkeep.storage import atomic, threads
 from tensorkeep.storage.local import LocalPath
 from tensorkeep.storage.location import Location, Support
@@ -206,8 +206,7 @@ class Replacement:
             self._folder.child(self._single).remove()
 
     def _for_each(self, work: Callable[[str], object], names: Iterable[str]) -> None:
-        together = self._folder.concurrency == threads.DISTANT
-        threads.run(work, sorted(names), threads.count(threads.DISTANT) if together else 1)
+        threads.run(work, sorted(names), threads.for_requests(self._folder.concurrency))
 
     def _remove(self, names: Iterable[str]) -> None:
         self._for_each(lambda name: self._folder.child(name).remove(), names)
@@ -244,7 +243,7 @@ class Replacement:
         files: set[str] = set()
         for name in indexes:
             with suppress(FormatError, FileNotFoundError):
-                files.update(weight_map(self._folder.child(name).open("copy")).values())
+                files.update(listing_of(self._folder.child(name).open("copy")))
         return {file for file in files if file.endswith(".safetensors")}
 
     def _clear(self, names: Iterable[str]) -> None:

@@ -255,7 +255,7 @@ class RemoteFile(Source):
         return super().read(offset, size)
 
     def _read(self, offset: int, out: Array) -> None:
-        count = threads.count(self.concurrency) if self.concurrency & threads.DISTANT else 1
+        count = threads.for_requests(self.concurrency)
         step = min(CHUNK_BYTES, max(_LEAST_SHARE, -(-out.size // count)))
         are_sure = threads.gather(
             lambda done: self._request(offset + done, out[done : done + step]),
