@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeGuard, TypeVar, cast
 
 from tensorkeep import frameworks
 from tensorkeep.errors import quoted
@@ -40,7 +40,7 @@ class Delivery(NamedTuple):
         return self.load(Table.of_tensors({name: tensor}))[name]
 
     def load(self, table: Table) -> dict[str, Any]:
-        if self == _PLAIN:
+        if self is _PLAIN:
             return loading.load(table)
         with threads.capped(self.threads):
             if self.framework == "numpy":
@@ -276,8 +276,12 @@ class Checkpoint(Mapping[str, T]):
         return result
 
 
+def is_checkpoint(value: object) -> TypeGuard[Checkpoint[Any]]:
+    return Checkpoint in type(value).__mro__  # isinstance is slow to say no to an abstract class
+
+
 def delivery_of(source: object) -> Delivery:
-    return source._delivery if isinstance(source, Checkpoint) else _PLAIN
+    return source._delivery if is_checkpoint(source) else _PLAIN
 
 
 def transformed(

@@ -19,7 +19,7 @@ _SHARD = re.compile(r"-(\d{5,6})-of-(\d{5,6})(?=\.)")
 _START = re.compile(r'\n +"weight_map": \{[ \r\n]*')
 _END = re.compile(r"([ \r\n]*\}){2}[ \r\n]*")
 # Entries that name one shard. The first group is all that stands between two names.
-_RUN = re.compile(r'"[^"]*(": "[^"]*",[ \r\n]*)(?:"[^"]*\1){0,256}')
+_RUN = re.compile(r'"[^"]*(": "[^"]*"(?:,[ \r\n]*|\Z))(?:"[^"]*\1){0,256}')
 
 
 class Naming(NamedTuple):
@@ -107,19 +107,18 @@ def parse_runs(data: bytes) -> Listing | None:
         jsontext.decode(data[: start.end()] + data[last:], "")
     except FormatError:
         return None
-    text = text[start.end() : last] + ","
     runs = defaultdict(list)
-    for run in _RUN.finditer(text):
+    for run in _RUN.finditer(text, start.end(), last):
         runs[run[1]].append(run[0])
     listing: Listing = {}
-    left = len(text)
-    for between, own in runs.items():
-        joined = "".join(own)
-        left -= len(joined)
-        names = f'{between}{joined}"'.split(f'{between}"')[1:-1]
-        listing.setdefault(between.split('"')[2], []).extend(names)
-    names = list(chain(*listing.values()))
-    if left or not compact.are_plain(names):
+    left = last - start.end()
+    del text
+    while runs:
+        between, own = runs.popitem()
+        left -= sum(map(len, own))
+        names = "".join([between, *own, '"']).split(f'{between}"')[1:-1]
+        listing.setdefault(between.split('"')[2], [])[:0] = names
+    if left or not compact.are_plain(list(chain(*listing.values()))):
         return None
     return listing if all(file == inside(file) for file in listing) else None
 

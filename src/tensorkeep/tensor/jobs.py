@@ -92,8 +92,8 @@ def plan(table: Table, packs: bool) -> Plan:
     piece: Any = None
     end = room = last_row = 0
     ndarray = np.ndarray
-    for row, (spec, item, offset) in enumerate(zip(specs, items, offsets, strict=True)):
-        size = spec.nbytes
+    for row, spec in enumerate(specs):
+        item, offset, size = items[row], offsets[row], spec.nbytes
         if type(item) is ndarray:
             plain = size < _SMALL_ARRAY and item.flags.c_contiguous and spec.element.bits >= 8
             item, offset = ndarray if plain else None, end

@@ -68,8 +68,8 @@ def load(
     """
     tensors_of = tensors_of or arrays_of
     aliases = table.aliases()
-    stored = table.without(aliases)
-    arrays = dict(zip(stored.columns.names, tensors_of(stored), strict=True))
+    stored = table.without(aliases) if aliases else table
+    arrays = dict(zip(stored.columns.names, tensors_of(stored)))  # noqa: B905
     if not aliases:
         return arrays
     for name, target in aliases.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep.checkpoint import Checkpoint, contents_of
+from tensorkeep.checkpoint import contents_of, is_checkpoint
 from tensorkeep.errors import quoted
 from tensorkeep.format import dtypes, records
 from tensorkeep.format.compact import METADATA
@@ -28,7 +28,7 @@ class _SpecsByKind(dict[tuple[Any, Shape], Spec]):
 
 
 def take_in(tensors: Any) -> Table:
-    table = contents_of(tensors).table if isinstance(tensors, Checkpoint) else _of_mapping(tensors)
+    table = contents_of(tensors).table if is_checkpoint(tensors) else _of_mapping(tensors)
     names, specs = table.columns[:2]
     check_names(names)
     for spec in set(specs):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, get_args
 
-from tensorkeep.checkpoint import Checkpoint, contents_of
+from tensorkeep.checkpoint import contents_of, is_checkpoint
 from tensorkeep.errors import advice, quoted
 from tensorkeep.format import header, limits, records
 from tensorkeep.format.compact import NBYTES
@@ -69,7 +69,7 @@ def plan(
     if dedup not in _DEDUPS:
         raise ValueError(f"dedup must be 'tied', 'views' or 'none', not {quoted(dedup)}.")
     tree = tensors.record if type(tensors) is WithTree else None
-    if type(tensors) is not dict and isinstance(tensors, Checkpoint):
+    if is_checkpoint(tensors):
         contents = contents_of(tensors)
         metadata = contents.metadata if metadata is None else metadata
         tree = contents.nesting.record if contents.nesting else None
