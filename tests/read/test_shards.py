@@ -3,7 +3,7 @@ import os
 
 import numpy as np
 import pytest
-from support import W, assert_same, posix_only, run_python
+from support import W, assert_same, posix_only, random_array, run_python
 
 import tensorkeep as tk
 
@@ -164,3 +164,20 @@ def test_a_published_model_in_shards_is_renamed_and_loaded_from_its_columns(
             tk.load(tk.open(tmp_path, mode=mode).select(exclude="norm").rename((r"^model\.", ""))),
             expected,
         )
+
+
+@pytest.mark.parametrize("odd_shape", [(3,), (), (0, 2)])
+def test_many_tensors_of_few_kinds_load_as_each_is_read(tmp_path, mode, odd_shape):
+    rng = np.random.default_rng(0)
+    kinds = [("F32", (2, 1, 3)), ("BF16", (5,)), ("U8", odd_shape)]
+    tensors = {f"t{i}": random_array(rng, *kinds[i % 3]) for i in range(150)}
+    assert len(tk.save(tensors, tmp_path, max_shard_size=1000).files) == 3
+    checkpoint = tk.open(tmp_path, mode=mode)
+    loaded = tk.load(checkpoint)
+    assert_same(loaded, tensors)
+    for name, array in loaded.items():
+        alone = checkpoint[name]
+        assert type(array) is np.ndarray
+        if array.size:
+            assert (array.strides, array.flags) == (alone.strides, alone.flags)
+            assert np.shares_memory(array, alone) == (mode != "copy")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
+from operator import attrgetter, getitem
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,19 @@ class _Stream(Target):
 
     def is_ordered(self) -> bool:
         return True
+
+
+class _Windows(dict[tuple[Store, Spec], Array]):
+    """Arrays whose item i is the tensor at byte i. Indexing takes half the time of constructing."""
+
+    def __init__(self, datas: dict[Store, memoryview]) -> None:
+        self._datas = datas
+
+    def __missing__(self, key: tuple[Store, Spec]) -> Array:
+        data, spec = self._datas[key[0]], key[1]
+        strides = _ndarray(spec.shape, spec.dtype, data).strides
+        shape = len(data) - spec.nbytes + 1, *spec.shape
+        return self.setdefault(key, _ndarray(shape, spec.dtype, data, 0, (1, *strides)))
 
 
 def stream(tensor: Tensor, take: Callable[[Array], object]) -> None:
@@ -108,11 +122,9 @@ def views_of(table: Table) -> tuple[list[Any], Sequence[int]]:
             verifies, only_stores = verifies or item.verifies, False
     if only_stores and not datas:
         return [None] * len(items), range(len(items))
-    if len(datas) == len(holders) and PACKED.isdisjoint(map(_ELEMENT, specs)):
-        # The fast path: arrays straight from the columns. Its plain twin is `Stored.view`.
-        buffers = map(datas.get, items)
-        views = list(map(_ndarray, map(_SHAPE, specs), map(_DTYPE, specs), buffers, offsets))
-        rows = []
+    kinds = set(specs)
+    if len(datas) == len(holders) and PACKED.isdisjoint(map(_ELEMENT, kinds)):
+        views, rows = _plain_views(table, datas, kinds), []
     else:
         views = [
             _ndarray(spec.shape, spec.dtype, datas[item], offset)
@@ -125,6 +137,19 @@ def views_of(table: Table) -> tuple[list[Any], Sequence[int]]:
         lent = [table.tensor_at(row) for row, view in enumerate(views) if view is not None]
         check([checksum for tensor in lent for checksum in required_checksums(tensor)])
     return views, rows
+
+
+def _plain_views(table: Table, datas: dict[Store, memoryview], kinds: set[Spec]) -> list[Array]:
+    """The fast path: arrays straight from the columns. Its plain twin is `Stored.view`."""
+    _, specs, items, offsets, _ = table.columns
+    if len(specs) > 8 * len(kinds):
+        # An index gives no view of a scalar, and numpy must be able to count a window's bytes.
+        most = sys.maxsize // (max(map(len, datas.values())) + 1)
+        if all(spec.shape and 0 < spec.nbytes < most for spec in kinds):
+            windows = map(_Windows(datas).__getitem__, zip(items, specs, strict=True))
+            return list(map(getitem, windows, offsets))
+    buffers = map(datas.get, items)
+    return list(map(_ndarray, map(_SHAPE, specs), map(_DTYPE, specs), buffers, offsets))
 
 
 def copies_of(table: Table) -> list[Array]:
