@@ -3,6 +3,7 @@
 import json
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support import DTYPES, W, assert_same, linux_only, peak_mib, random_array, torch_to_numpy
@@ -305,3 +306,17 @@ def test_a_weight_that_is_stored_transposed_streams(tmp_path):
         tk.save(tk.open("q").dequantize(config=config), os.devnull)
     """
     assert peak_mib(code, tmp_path) < 110
+
+
+@pytest.mark.parametrize("block", [(128, 128), (48, 100), (1, 2100), (300, 2100)])
+def test_tables_give_what_arithmetic_does(block):
+    rng = np.random.default_rng(0)
+    codes = rng.integers(0, 256, (300, 2100), "u1").view(ml_dtypes.float8_e4m3fn)
+    scale = rng.random((-(-300 // block[0]), -(-2100 // block[1])), "f4")
+    spread = scale.repeat(block[0], 0).repeat(block[1], 1)[:300, :2100]
+    with np.errstate(invalid="ignore"):
+        expected = (codes.astype("f4") * spread).astype(ml_dtypes.bfloat16).astype("f4")
+    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": list(block)}}
+    plain = tk.open({"a.weight": codes, "a.weight_scale_inv": scale}).dequantize(config=config)
+    for index in (np.s_[:], np.s_[37:291, 90:1500], np.s_[::-3, 5::2], np.s_[:, 7], np.s_[299]):
+        np.testing.assert_array_equal(plain.sliced("a.weight")[index].astype("f4"), expected[index])

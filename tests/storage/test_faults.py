@@ -242,6 +242,18 @@ def test_durable_syncs_each_file_before_its_name_and_the_folder_last(
     assert events[-1] == tmp_path.stat().st_ino
 
 
+@pytest.mark.parametrize("shard_size", [None, "6MB"])
+def test_only_a_durable_save_starts_the_disk_early(path, shard_size, monkeypatch):
+    sizes, start = [], kernel.start_sync
+    monkeypatch.setattr(kernel, "start_sync", lambda *a: sizes.append(a[2]) or start(*a))
+    tensors = {name: np.full(5 << 20, ord(name), "u1") for name in "ab"}
+    tk.save(tensors, path, max_shard_size=shard_size)
+    assert not sizes
+    files = tk.save(tensors, path, max_shard_size=shard_size, durable=True).files
+    assert sum(sizes) >= sum(map(os.path.getsize, files[:2]))
+    assert_same(tk.load(path), tensors)
+
+
 def test_on_macos_durable_asks_the_drive_itself(path, monkeypatch):
     import fcntl
 

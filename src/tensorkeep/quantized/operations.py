@@ -15,7 +15,7 @@ from tensorkeep.tensor.derived import Computed, Operation, aligned
 from tensorkeep.tensor.rounding import Cast
 
 _WORTH_A_TABLE = 2048  # values in a block
-_TILE = 1 << 16
+_TILE = 1 << 17
 
 
 class LayoutError(Exception):
@@ -158,7 +158,7 @@ class _Scale(Operation):
                 self._places(box), blocks[-1].shape, self._counts, strict=False
             )
         ]
-        if self._by_table:
+        if self._by_table and grids[0].size * 256 <= out.size:
             # A value that does not fit is an error only if some code stands for it.
             with suppress(ValueError):
                 self.look_up(out, codes, grids, places)
@@ -182,13 +182,18 @@ class _Scale(Operation):
     def look_up(self, out: Array, codes: Array, grids: list[Array], places: list[Array]) -> None:
         """The fast twin: a large block has only 256 values, so round those and look each up."""
         rows, columns = places
-        starts, step = columns * 256, max(1, _TILE // columns.size)
+        tables = np.empty((*grids[0].shape, 256), out.dtype)
+        levels = np.tile(self._levels, (*grids[0].shape, 1))
+        self._cast.compute(tables, (), self._values(levels, [grid[..., None] for grid in grids]))
         bits = f"u{out.itemsize}"
-        for band in np.unique(rows):
-            levels = np.tile(self._levels, (grids[0].shape[1], 1))
-            table = np.empty(levels.shape, out.dtype)
-            self._cast.compute(table, (), self._values(levels, [g[band, :, None] for g in grids]))
-            first, last = np.searchsorted(rows, [band, band + 1])
-            for row in range(first, last, step):
-                tile = slice(row, min(row + step, last))
-                table.view(bits).take(codes[tile] + starts, out=out[tile].view(bits), mode="wrap")
+        # A power of two, as blocks are, so that one tile's indexes mostly serve the next.
+        step = 1 << (_TILE // columns.size or 1).bit_length() - 1
+        bands = indexes = rows[:0]
+        for row in range(0, rows.size, step):
+            tile = slice(row, row + step)
+            bands, before = rows[tile] - rows[row], bands
+            # An index is the start of its block's table, with the code as its lowest byte.
+            if not np.array_equal(bands, before):
+                indexes = bands[:, None] * tables[0].size + columns * 256
+            indexes.view(np.uint8)[:, :: indexes.itemsize] = codes[tile]
+            tables[rows[row] :].view(bits).take(indexes, out=out[tile].view(bits), mode="wrap")

@@ -33,7 +33,7 @@ def replacing(path: str, durable: bool) -> Iterator[Sink]:
         if fd is None:
             fd = os.open(temporary, CREATE, 0o666)
         keep_mode(path, fd if unnamed else temporary)
-        yield Descriptor(fd, lambda: unnamed or _probe(folder))
+        yield Descriptor(fd, lambda: unnamed or _probe(folder), durable)
         if durable:
             kernel.sync(fd)
         if unnamed:

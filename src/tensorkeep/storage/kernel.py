@@ -19,6 +19,7 @@ _LINUX = sys.platform == "linux"
 _USE_LIBC = os.name == "posix" and sys.maxsize > 1 << 32
 # Without it, Linux refuses a copy-on-write map that is larger than memory.
 _NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if _LINUX else 0)
+_SYNC_FILE_RANGE_WRITE = 2
 _FAILED = ctypes.c_void_p(-1).value
 
 if _USE_LIBC:
@@ -29,6 +30,7 @@ if _USE_LIBC:
     _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     if _LINUX:
         _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+        _libc.sync_file_range.argtypes = [ctypes.c_int, *[ctypes.c_int64] * 2, ctypes.c_uint]
 
 
 class _Map:
@@ -92,6 +94,12 @@ def reserve(fd: int, size: int) -> None:
         code = ctypes.get_errno()
         if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):
             raise OSError(code, os.strerror(code))
+
+
+def start_sync(fd: int, start: int, size: int) -> None:
+    """Put the disk to work on a range now. This waits for nothing: `sync` reports any failure."""
+    if _USE_LIBC and _LINUX and size >= HUGE_PAGE:
+        _libc.sync_file_range(fd, start, size, _SYNC_FILE_RANGE_WRITE)
 
 
 def sync(fd: int) -> None:

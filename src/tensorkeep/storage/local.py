@@ -121,7 +121,7 @@ class LocalPath(Location):
         # that starts late cannot leave litter.
         fd = os.open(self.path, os.O_WRONLY | BINARY if self._rewrites else atomic.CREATE, 0o666)
         try:
-            yield Descriptor(fd, lambda: self._rewrites)
+            yield Descriptor(fd, lambda: self._rewrites, durable)
             if durable:
                 kernel.sync(fd)
         finally:

@@ -20,8 +20,6 @@ Chunk = bytes | Array  # an array is flat uint8
 class Sink:
     """Takes a file's bytes. Unless it `is_positioned`, they come in order, from one thread."""
 
-    concurrency = 0
-
     def reserve(self, size: int) -> None:
         """Say how many bytes will come."""
 
@@ -45,8 +43,11 @@ class Sink:
 class Descriptor(Sink):
     """A regular file. `probe` says whether its mount takes writes out of order."""
 
-    def __init__(self, fd: int, probe: Callable[[], bool] = lambda: True) -> None:
+    def __init__(
+        self, fd: int, probe: Callable[[], bool] = lambda: True, durable: bool = False
+    ) -> None:
         self._fd = fd
+        self._durable = durable
         self._probe = probe
         self._positioned: bool | None = None
 
@@ -54,6 +55,7 @@ class Descriptor(Sink):
         kernel.reserve(self._fd, size)
 
     def write(self, position: int, chunks: Sequence[Chunk]) -> None:
+        start = position
         for chunk in chunks:
             data = memoryview(chunk)  # type: ignore[arg-type]
             while data:
@@ -66,6 +68,8 @@ class Descriptor(Sink):
                 if not count:
                     raise OSError(errno.EIO, "The disk accepts no more bytes")
                 data, position = data[count:], position + count
+        if self._durable:
+            kernel.start_sync(self._fd, start, position - start)
 
     def is_positioned(self) -> bool:
         if self._positioned is None:
