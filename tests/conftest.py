@@ -71,6 +71,16 @@ def pytest_runtest_makereport(item):
     return report
 
 
+def pytest_report_teststatus(report):
+    if report.skipped and not SCOPE:
+        return "skipped", "", "SKIPPED"  # rows of "s" look like a broken install
+
+
+def pytest_terminal_summary(terminalreporter):
+    if terminalreporter.stats.get("skipped") and not SCOPE:
+        terminalreporter.line("Skipped tests need torch or another extra, which is as expected.")
+
+
 @pytest.fixture(scope="session")
 def published(hub):
     """A function from a model's name to its downloaded folder."""

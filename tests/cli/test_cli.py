@@ -244,6 +244,7 @@ def test_standard_input_and_an_ascii_terminal():
 
 @posix_only
 @pytest.mark.parametrize("how", ["closed pipe", "interrupt"])
+@pytest.mark.slow
 def test_no_traceback_for_a_closed_pipe_or_ctrl_c(path, how):
     tk.save({str(i): np.zeros(1) for i in range(20_000)}, path)
     with subprocess.Popen(

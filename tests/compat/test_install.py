@@ -110,6 +110,7 @@ def test_torchs_own_reader_and_consolidation_run_on_the_layer(torch, tmp_path):
     assert run_python(code, tmp_path) == "True True\n"
 
 
+@pytest.mark.slow
 def test_the_stand_in_package_reaches_spawned_workers(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "drop-in"))
     (script := tmp_path / "main.py").write_text(

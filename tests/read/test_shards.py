@@ -111,6 +111,7 @@ def test_a_read_only_cache_of_symlinks_opens(folder, tmp_path_factory):
 
 
 @posix_only
+@pytest.mark.slow
 def test_hundreds_of_shards_open_with_few_descriptors(tmp_path, mode):
     tk.save({f"t{i}": np.full(2, i) for i in range(300)}, tmp_path, max_shard_size=1)
     code = """

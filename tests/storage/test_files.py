@@ -127,6 +127,7 @@ def test_eight_threads_share_one_checkpoint(path, mode, kind):
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_forked_child_reads_even_while_a_thread_holds_our_lock(path, mode):
     tk.save({"w": W}, path)
     code = """

@@ -66,6 +66,7 @@ def test_saving_makes_no_whole_tensor_copy(path):
 
 
 @linux_only
+@pytest.mark.slow
 def test_streaming_holds_far_less_than_one_tensor(tmp_path):
     code = """
         import os; os.chdir(sys.argv[1])

@@ -87,6 +87,7 @@ def test_replaced_shards_keep_their_mode(tmp_path):
 
 @posix_only
 @pytest.mark.parametrize("sizes", [[None], [24, 24, 48, 1000]])
+@pytest.mark.slow
 def test_a_reader_during_overwrites_never_sees_a_mix(tmp_path, sizes, mode):
     dest = tmp_path / "model"
     tk.save(model(0), dest, max_shard_size=sizes[0])
@@ -136,6 +137,7 @@ for turn in range(25):
 """
 
 
+@pytest.mark.slow
 def test_processes_and_threads_take_turns_in_one_folder(tmp_path):
     def save(number):
         if number > 1:
@@ -149,6 +151,7 @@ def test_processes_and_threads_take_turns_in_one_folder(tmp_path):
     assert {name for name in os.listdir(tmp_path) if not name.startswith("model-")} == {INDEX}
 
 
+@pytest.mark.slow
 def test_a_killed_saver_blocks_nobody(tmp_path):
     code = """
 import sys, time, tensorkeep as tk

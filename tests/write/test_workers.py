@@ -41,6 +41,7 @@ def cluster(distributed):
         yield client
 
 
+@pytest.mark.slow
 def test_a_checkpoint_pickles_small_whatever_it_holds(path, mode, monkeypatch):
     tk.save({f"layers.{2 * i}.w": W + i for i in range(3000)}, path)
     monkeypatch.chdir(path.parent)
