@@ -346,3 +346,39 @@ def test_a_typed_key_keeps_its_generator(jax, path):
     assert (tk.restore({"keys": jax.eval_shape(lambda: keys)}, path)[0]["keys"] == keys).all()
     with pytest.raises(tk.RestoreError, match=r"'rbg'.*'unsafe_rbg'"):
         tk.restore({"keys": jax.random.split(jax.random.key(0, impl="unsafe_rbg"), 3)}, path)
+
+
+def test_a_source_made_of_the_targets_own_arrays_is_read_before_they_change():
+    flat = np.arange(12, dtype="f4")
+    target = {"a": flat[:4], "b": flat[4:8], "c": flat[8:]}
+    tk.load_into(target, {"a": flat[4:8], "b": flat[3::-1], "c": flat[2:6]})
+    assert flat.tolist() == [4, 5, 6, 7, 3, 2, 1, 0, 2, 3, 4, 5]
+
+
+def test_an_overlap_within_one_element_counts():
+    data = np.arange(8, dtype="u1")
+    target = {"a": data[:4].view("u4"), "b": data[4:6]}
+    tk.load_into(target, {"a": np.zeros(1, "u4"), "b": data[2:4]})
+    assert data.tolist() == [0, 0, 0, 0, 2, 3, 6, 7]
+
+
+def test_views_of_a_writable_map_can_be_swapped(path):
+    tk.save({"a": W, "b": W + 1}, path)
+    checkpoint = tk.open(path, mode="writable")
+    target = tk.load(checkpoint)
+    tk.load_into(target, checkpoint.rename({"a": "b", "b": "a"}.get))
+    assert_same(target, {"a": W + 1, "b": W})
+
+
+def test_a_module_takes_its_own_weight_transposed(torch):
+    module = torch.nn.Linear(1500, 1500)  # more than one job
+    before = module.weight.detach().clone()
+    tk.load_into(module, tk.open(module.state_dict()).transpose("weight"))
+    assert torch.equal(module.weight, before.T)
+
+
+def test_a_source_beside_the_target_is_not_copied(monkeypatch):
+    flat = np.arange(8, dtype="f4")
+    monkeypatch.setattr("tensorkeep.tensor.loading.copies_of", lambda _: pytest.fail("a copy"))
+    tk.load_into({"a": flat[2:4], "b": flat[6:]}, {"a": flat[:2], "b": flat[4:6]})
+    assert flat.tolist() == [0, 1, 0, 1, 4, 5, 4, 5]

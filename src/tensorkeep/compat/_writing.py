@@ -76,8 +76,7 @@ def _from_specs(tensor_dict: dict[str, TensorSpec]) -> dict[str, Stored]:
         if given.data_len != spec.nbytes or (spec.nbytes and not given.data_ptr):
             raise SafetensorError(
                 f"Tensor {quoted(name)} is {spec}, which takes {spec.nbytes:,} bytes, but its "
-                "data is "
-                f"{given.data_len:,} bytes at the address {given.data_ptr}."
+                f"data is {given.data_len:,} bytes at the address {given.data_ptr}."
             )
         data = (ctypes.c_ubyte * spec.nbytes).from_address(given.data_ptr) if spec.nbytes else b""
         tensors[name] = Stored(Buffer(data, "view"), 0, spec)

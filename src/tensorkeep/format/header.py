@@ -44,9 +44,8 @@ def length(prefix: bytes, file_size: int, label: str) -> int:
     if size > limits.HEADER_BYTES:
         raise FormatError(
             f"{label} is not a safetensors file, or its start is damaged: it begins "
-            f"{prefix[:8]!r}, "
-            f"which claims a header of {size:,} bytes, and the limit is {limits.HEADER_BYTES:,}. "
-            "Check that this is the weights file."
+            f"{prefix[:8]!r}, which claims a header of {size:,} bytes, and the limit is "
+            f"{limits.HEADER_BYTES:,}. Check that this is the weights file."
         )
     if 8 + size > file_size:
         raise FormatError(

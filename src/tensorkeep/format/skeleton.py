@@ -81,9 +81,8 @@ def renamed(root: Any, path: str | None) -> tuple[Any, dict[str, str]]:
 
 def disagreement(problem: str) -> FormatError:
     return FormatError(
-        f"The checkpoint's tree record {problem}. If this is one shard, open its folder; "
-        "if another "
-        "library changed the tensors, use tk.unflatten(tk.load(source))."
+        f"The checkpoint's tree record {problem}. If this is one shard, open its folder; if "
+        "another library changed the tensors, use tk.unflatten(tk.load(source))."
     )
 
 

@@ -66,6 +66,7 @@ def apply(base: Table, adapter: Adapter, scale: float, may_be_tied: bool) -> Tab
                 cast(tensor, old, place) if old.family == tensor.spec.element.family else tensor
             )
     table = changed(base, new)
+    layouts = _inputs_first(table)
     updated: dict[str, Tensor] = {}
     for update in adapter.updates:
         place = names.find(f"{update.module}.weight")
@@ -73,7 +74,9 @@ def apply(base: Table, adapter: Adapter, scale: float, may_be_tied: bool) -> Tab
         if place is None or place in updated or ("bias" in update.parts and own_bias not in table):
             lost += update.names
             continue
-        updated[place] = _weight(table, place, update, scale * update.scale)
+        parent = place.rsplit(".", 2)[0] if place.count(".") > 1 else ""
+        inputs_first = layouts.get(parent, update.inputs_first)
+        updated[place] = _weight(table, place, update, scale * update.scale, inputs_first)
         if own_bias and "bias" in update.parts:
             updated[own_bias] = _bias(table, own_bias, update, scale * update.scale)
     if lost:
@@ -117,7 +120,7 @@ def tie_warnings(base: Table, result: Table, may_be_tied: bool) -> Iterator[str]
         )
 
 
-def _weight(table: Table, name: str, update: Update, scale: float) -> Tensor:
+def _weight(table: Table, name: str, update: Update, scale: float, inputs_first: bool) -> Tensor:
     weight, down, up = readable(table[name].tensor), update.parts["down"], update.parts["up"]
     magnitude = update.parts.get("magnitude")
     if weight.spec.element.family != "float" or weight.spec.element.bits <= 8:
@@ -133,7 +136,7 @@ def _weight(table: Table, name: str, update: Update, scale: float) -> Tensor:
     )
     turned = weight.shape == (inputs, outputs)
     if fits and turned:
-        turned = update.is_embedding or _is_inputs_first(table, name, update.inputs_first)
+        turned = update.is_embedding or inputs_first
     fits = turned or (fits and not update.is_embedding)
     if (
         not fits
@@ -150,16 +153,17 @@ def _weight(table: Table, name: str, update: Update, scale: float) -> Tensor:
     return merged(weight, left, right, scale, name, magnitude, axis=1)
 
 
-def _is_inputs_first(table: Table, name: str, said: bool) -> bool:
-    """For a square weight. peft has one flag for all layers, so a neighbour's shape decides."""
-    parent = name.rsplit(".", 2)[0] + "."
-    for other in table if name.count(".") > 1 else ():
-        bias = other.removesuffix("weight") + "bias"
-        if other.startswith(parent) and other.count(".") == name.count(".") and bias in table:
-            shape = table[other].tensor.shape
-            if len(shape) == 2 and shape[0] != shape[1]:
-                return table[bias].tensor.shape == shape[1:]
-    return said
+def _inputs_first(table: Table) -> dict[str, bool]:
+    """For each module, what its first layer that is not square shows by its bias.
+
+    peft has one flag for all layers, so that decides for the square ones beside it.
+    """
+    found: dict[str, bool] = {}
+    for name, spec in zip(table, table.columns.specs, strict=True):
+        bias = name.removesuffix("weight") + "bias"
+        if name.count(".") > 1 and len(set(spec.shape)) == len(spec.shape) == 2 and bias in table:
+            found.setdefault(name.rsplit(".", 2)[0], table[bias].tensor.shape == spec.shape[1:])
+    return found
 
 
 def _bias(table: Table, name: str, update: Update, scale: float) -> Tensor:

@@ -75,9 +75,8 @@ def _other_build(folder: Location, absent: str, wanted: list[str]) -> str | None
     if not whole:
         return None
     return (
-        "The index is stale: it is left from another build, "
-        f"and the folder holds {listed(whole, 4)} "
-        "instead. Get the index that belongs to those, or "
+        "The index is stale: it is left from another build, and the folder holds "
+        f"{listed(whole, 4)} instead. Get the index that belongs to those, or "
         + advice("open them with tensorkeep.merge(*paths).", "pass them all to convert.")
     )
 

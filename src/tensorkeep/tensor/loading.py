@@ -123,6 +123,7 @@ def views_of(table: Table) -> tuple[list[Any], Sequence[int]]:
     if only_stores and not datas:
         return [None] * len(items), range(len(items))
     kinds = set(specs)
+    views: list[Any]
     if len(datas) == len(holders) and PACKED.isdisjoint(map(_ELEMENT, kinds)):
         views, rows = _plain_views(table, datas, kinds), []
     else:
@@ -146,7 +147,7 @@ def _plain_views(table: Table, datas: dict[Store, memoryview], kinds: set[Spec])
         # An index gives no view of a scalar, and numpy must be able to count a window's bytes.
         most = sys.maxsize // (max(map(len, datas.values())) + 1)
         if all(spec.shape and 0 < spec.nbytes < most for spec in kinds):
-            windows = map(_Windows(datas).__getitem__, zip(items, specs, strict=True))
+            windows: Any = map(_Windows(datas).__getitem__, zip(items, specs, strict=True))
             return list(map(getitem, windows, offsets))
     buffers = map(datas.get, items)
     return list(map(_ndarray, map(_SHAPE, specs), map(_DTYPE, specs), buffers, offsets))

@@ -11,8 +11,11 @@ import numpy as np
 from tensorkeep import frameworks
 from tensorkeep.errors import quoted
 from tensorkeep.format.dtypes import Array
+from tensorkeep.storage import threads
 from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import Tensor
+from tensorkeep.tensor.overlap import Written
+from tensorkeep.tensor.stored import InMemory
 from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import transfer
 from tensorkeep.tree.matching import identity
@@ -61,6 +64,7 @@ class Filling:
         self._wanted.setdefault(key, (name, old, tensor, in_place))
 
     def run(self) -> dict[str, Any]:
+        self._copy_what_will_change()
         made: dict[Hashable, Any] = {}
         groups: dict[Any, dict[Hashable, tuple[str, Any, Tensor, bool]]] = {}
         for key, wanted in self._wanted.items():
@@ -71,6 +75,23 @@ class Filling:
             make = self._numpy if group is None else self._jax if group == "jax" else self._mutable
             made.update(zip(own, make(list(own.values())), strict=True))
         return {name: made[key] for name, key in self._keys.items()}
+
+    def _copy_what_will_change(self) -> None:
+        """A source may be made of the target's own tensors, swapped or transposed."""
+        exposed = {
+            key: wanted
+            for key, wanted in self._wanted.items()
+            if wanted[2].concurrency & threads.CALLERS_MEMORY
+        }
+        written = Written(
+            _memory_of(old, name)
+            for name, old, _, in_place in (self._wanted.values() if exposed else ())
+            if in_place and not getattr(old, "is_meta", False)
+        )
+        for key, (name, old, tensor, in_place) in exposed.items():
+            if written.is_read_by(tensor):
+                [copy] = loading.copies_of(Table.of_tensors({name: tensor}))
+                self._wanted[key] = name, old, InMemory(copy, name), in_place
 
     def _numpy(self, wanted: list[tuple[str, Any, Tensor, bool]]) -> list[Any]:
         arrays: list[Array] = [
@@ -129,6 +150,13 @@ class Filling:
                 new, values[i] = values[i], old
                 framework.become(old, new)
         return values
+
+
+def _memory_of(old: Any, name: str) -> Tensor:
+    framework = frameworks.owner_of(old)
+    if framework is None:
+        return InMemory(np.asarray(old), name)
+    return framework.download(framework.local(old, name)[0], name)
 
 
 def _check_has_room(value: Any, name: str) -> None:

@@ -237,10 +237,9 @@ class _Restoration:
         )
         if self._on_meta:
             advice = (
-                f"No checkpoint holds the buffers {listed(self._on_meta, 3)}, "
-                "so they would stay on "
-                "the meta device. Build only the parameters there, "
-                "as accelerate.init_empty_weights does."
+                f"No checkpoint holds the buffers {listed(self._on_meta, 3)}, so they would stay "
+                "on the meta device. Build only the parameters there, as "
+                "accelerate.init_empty_weights does."
             )
         elif report.unused and not report.loaded and self._matcher.root is not None:
             advice = "If it holds more than this, pick the part with root=. " + advice

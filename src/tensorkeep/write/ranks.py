@@ -303,15 +303,13 @@ def _check_alike(summaries: list[tuple[dict[str, Any], str]]) -> None:
     for rank, (tensors, rest) in enumerate(summaries):
         if names := first.keys() ^ tensors.keys():
             raise ValueError(
-                f"Ranks 0 and {rank} differ in the names {listed(sorted(names))}, "
-                "or in their ties. "
-                "Every rank must save the same names, in the same order."
+                f"Ranks 0 and {rank} differ in the names {listed(sorted(names))}, or in their "
+                "ties. Every rank must save the same names, in the same order."
             )
         odd = [name for name in first if first[name] != tensors[name]]
         if odd or rest != first_rest:
+            what = listed(odd) if odd else "plain values, metadata or options"
             raise ValueError(
-                f"Ranks 0 and {rank} differ in "
-                f"{listed(odd) if odd else 'plain values, metadata or options'}"
-                ", and only one rank's would be saved. Make what is each rank's own a DTensor, or "
-                "save it to a file for each rank."
+                f"Ranks 0 and {rank} differ in {what}, and only one rank's would be saved. Make "
+                "what is each rank's own a DTensor, or save it to a file for each rank."
             )

@@ -1,0 +1,45 @@
+"""Whether writing to some of a caller's tensors would change what others read."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from itertools import accumulate
+
+from tensorkeep.format.strides import span
+from tensorkeep.storage import threads
+from tensorkeep.tensor.base import Tensor, inputs_first
+from tensorkeep.tensor.stored import InMemory, Stored
+
+
+class Written:
+    """The memory of tensors that are about to be overwritten.
+
+    It goes by the ends of each, on whatever device, so it may see an overlap that is none.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        spans = sorted(filter(None, map(_addresses, tensors)))
+        self._lows = [low for low, _ in spans]
+        self._reach = list(accumulate([high for _, high in spans], max))
+
+    def is_read_by(self, tensor: Tensor) -> bool:
+        for node in inputs_first([tensor], lambda t: t.inputs or getattr(t, "arguments", ())):
+            if own := _addresses(node):
+                before = bisect_left(self._lows, own[1])
+                if before and self._reach[before - 1] > own[0]:
+                    return True
+        return False
+
+
+def _addresses(tensor: Tensor) -> tuple[int, int] | None:
+    if tensor.inputs or not tensor.concurrency & threads.CALLERS_MEMORY or not tensor.spec.size:
+        return None
+    if isinstance(tensor, Stored):  # the caller may hold views of a copy-on-write map
+        data = tensor.source.borrow(*tensor.covering()[1:])
+        return None if data is None else _addresses(InMemory(data, ""))
+    place = tensor.place()
+    if place is None:
+        return None
+    low, high = span(place.address, tensor.shape, place.strides)
+    return low, high - 1 + tensor.spec.element.bits
