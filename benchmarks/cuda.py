@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import safetensors
 from timing import measure
 
 import tensorkeep as tk
@@ -28,6 +29,10 @@ def streamed():
     with SafetensorsStreamer() as streamer:
         streamer.stream_file(path)
         return {{name: t.to(device, copy=True) for name, t in streamer.get_tensors()}}
+
+def prefetched():
+    with safetensors.safe_open(path, "pt", device) as file:
+        return {{name: tensor for name, tensor in file.prefetch()}}
 
 def fast():
     from fastsafetensors import fastsafe_open
@@ -56,6 +61,8 @@ def main():
         for title, (package, work) in SIDES.items()
         if importlib.util.find_spec(package)
     }
+    if hasattr(safetensors.safe_open, "prefetch") and args.device != "cpu":  # from 0.9 on
+        sides["safetensors, prefetch"] = "done(prefetched())"
     layer = tk.Lazy("bfloat16", (4096, 8192), lambda: np.ones((4096, 8192), "bfloat16"))
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         path = Path(folder) / "model.safetensors"
