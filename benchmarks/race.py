@@ -24,7 +24,7 @@ print(time.perf_counter() - start)
 
 
 def duration(seconds):
-    for unit, scale in (("s", 1), ("ms", 1e3), ("µs", 1e6)):
+    for unit, scale in (("s", 1), ("ms", 1e3), ("µs", 1e6), ("ns", 1e9)):
         if seconds * scale >= 1:
             return f"{seconds * scale:.3g} {unit}"
     return "0"

@@ -196,3 +196,21 @@ def test_a_where_pattern_that_matches_nothing_warns():
         with pytest.warns(UserWarning, match="'x' matches no name") as seen:
             work()
         assert seen[0].filename == __file__
+
+
+def test_threads_start_for_a_file_only_if_there_is_more_to_do_than_write(path, monkeypatch):
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda self: started.append(self) or start(self))
+    monkeypatch.setattr("tensorkeep.storage.threads.cores", lambda: 4)
+    tensors = {"a": np.arange(3 << 20, dtype="f4"), "b": np.ones(3, "f4")}
+    tk.save(tensors, path)
+    assert not started
+    assert_same(tk.load(path), tensors)
+    for work in (
+        lambda: tk.save(tensors, path, checksums=True),
+        lambda: tk.save(tk.open(tensors).cast("bfloat16"), path),
+        lambda: tk.dumps(tensors),
+    ):
+        started.clear()
+        work()
+        assert started

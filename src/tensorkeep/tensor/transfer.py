@@ -152,6 +152,14 @@ class _Transfer:
     def _runs_alone(self, job: Job) -> bool:
         return job.inner is not None and bool(job.held or self._ordered or self._needs_caller(job))
 
+    def _is_only_a_put(self, job: Job) -> bool:
+        """Whether it needs no reading. One lock covers a file's writes, so threads would queue."""
+        if self._hashes or not self._borrows or job.inner:
+            return False
+        return self._target.room(job.pieces[0], job.position) is None and all(
+            piece.item is None or self._borrow(piece, []) is not None for piece in job.pieces
+        )
+
     def _run_inner(self, job: Job) -> None:
         assert job.inner
         with ExitStack() as stack:
@@ -165,7 +173,9 @@ class _Transfer:
         """Other threads do all that they can of each job, and the calling thread does the rest."""
         kept = {job for job in jobs if in_session or self._needs_caller(job)}
         idle = len(kept) == len(jobs) and not self._concurrency & threads.DISTANT
-        count = 1 if idle else threads.count(self._concurrency)
+        count = (
+            1 if idle or all(map(self._is_only_a_put, jobs)) else threads.count(self._concurrency)
+        )
 
         def work(job: Job) -> Callable[[], object]:
             if job.inner:
