@@ -277,7 +277,7 @@ class Checkpoint(Mapping[str, T]):
 
 
 def is_checkpoint(value: object) -> TypeGuard[Checkpoint[Any]]:
-    return Checkpoint in type(value).__mro__  # isinstance is slow to say no to an abstract class
+    return Checkpoint in value.__class__.__mro__  # isinstance is slow to say no to an ABC
 
 
 def delivery_of(source: object) -> Delivery:

@@ -113,11 +113,11 @@ def parse_runs(data: bytes) -> Listing | None:
     listing: Listing = {}
     left = last - start.end()
     del text
-    while runs:
-        between, own = runs.popitem()
+    for between in list(runs):
+        own = runs.pop(between)
         left -= sum(map(len, own))
         names = "".join([between, *own, '"']).split(f'{between}"')[1:-1]
-        listing.setdefault(between.split('"')[2], [])[:0] = names
+        listing.setdefault(between.split('"')[2], []).extend(names)
     if left or not compact.are_plain(list(chain(*listing.values()))):
         return None
     return listing if all(file == inside(file) for file in listing) else None
