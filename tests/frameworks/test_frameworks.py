@@ -21,7 +21,9 @@ def device(request, torch, monkeypatch):
     """ "staged" is the CPU, by the path that a GPU's tensors take."""
     if request.param == "staged":
         monkeypatch.setattr("tensorkeep.frameworks.torch.is_on_host", lambda value: False)
-        monkeypatch.setattr("tensorkeep.tensor.loading.views_of", lambda table: None)
+        monkeypatch.setattr(
+            "tensorkeep.tensor.loading.views_of", lambda t: ([None] * len(t), range(len(t)))
+        )
     elif request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return "cuda" if request.param == "cuda" else "cpu"
