@@ -6,6 +6,7 @@ import pickle
 import tempfile
 import zipfile
 from collections import Counter, OrderedDict
+from dataclasses import replace
 from pathlib import Path
 
 import forge
@@ -47,8 +48,8 @@ def fuzz_header(data):
             plain = header.parse_json(text, "file")
         except tk.Error as error:
             raise AssertionError("the fast parser took what the plain one refuses") from error
-        assert fast._replace(specs=list(map(str, fast.specs))) == plain._replace(
-            specs=list(map(str, plain.specs))
+        assert replace(fast, specs=list(map(str, fast.specs))) == replace(
+            plain, specs=list(map(str, plain.specs))
         )
     file = framed(text, bytes(data[0] if data else 0))
     read_everything(file, strict=False, mode="copy")

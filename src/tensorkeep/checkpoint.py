@@ -284,6 +284,10 @@ def delivery_of(source: object) -> Delivery:
     return source._delivery if is_checkpoint(source) else _PLAIN
 
 
+def load_all(checkpoint: Checkpoint[Any]) -> dict[str, Any]:
+    return checkpoint._delivery.load(contents_of(checkpoint).table)
+
+
 def transformed(
     checkpoint: Checkpoint[T], step: Callable[..., Table], *arguments: Any
 ) -> Checkpoint[T]:

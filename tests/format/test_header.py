@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -140,7 +141,7 @@ def test_a_tie_is_found_past_another_shape_on_its_range():
 
 
 def comparable(columns):
-    return columns._replace(specs=list(map(str, columns.specs)))
+    return replace(columns, specs=list(map(str, columns.specs)))
 
 
 def random_header(rng):
@@ -174,7 +175,7 @@ def test_the_fast_parser_and_check_agree_with_the_plain_ones():
         assert comparable(fast) == comparable(plain)
         start = 8 + len(text)
         try:
-            expected = comparable(header.arrange(plain, start, start + size, "f", True))
+            expected = comparable(header.arrange(plain, start + size, "f", True))
         except tk.FormatError:
             with pytest.raises(tk.FormatError):
                 header.decode(text, start + size, "f")

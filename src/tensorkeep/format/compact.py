@@ -8,61 +8,85 @@ refuses a header. Whatever it does not fully recognise goes to `header.parse_jso
 from __future__ import annotations
 
 import re
-from itertools import accumulate
+import sys
+from dataclasses import dataclass
 from json import JSONDecoder
 from operator import attrgetter
-from typing import NamedTuple
 
 from tensorkeep.format.dtypes import BY_CODE, Spec, shape_problem
 
 METADATA = "__metadata__"
 NBYTES = attrgetter("nbytes")
 
-# The second branch swallows all that is left, so a stray byte ends the scan at once.
-_ENTRY = re.compile(r'"([^"]*)":{"dtype":"([^]]*)],"data_offsets":\[([^]]*)]},|.+', re.DOTALL)
-_LENGTH = "(?:[1-9][0-9]{0,17}|0)"
-_KIND = re.compile(rf'(\w+)","shape":\[({_LENGTH}(?:,{_LENGTH}){{0,31}})?')
-_STRING = JSONDecoder().raw_decode
+# A name, its kind (`F32","shape":[2,3]`, with room for 32 dimensions) and its offsets. The second
+# branch swallows all that is left, so a stray byte ends the scan at once.
+_ENTRY = re.compile(
+    r'"([^"]*)":{"dtype":"([0-9A-Z_]*","shape":\[[0-9,]{0,63}]),"data_offsets":\[([^]]*)]}'
+    r"(?:,|}\Z)|.+",
+    re.DOTALL,
+)
+# The JSON value at a position, and its end. It raises StopIteration if none begins there.
+_VALUE = JSONDecoder().scan_once  # type: ignore[attr-defined]
 _PLAIN = bytes(set(range(32, 256)) - set(b"\\"))
 _MOST_METADATA_KEYS = 10_000
 # Parsing a piece at a time keeps its temporary strings in cache, and reuses their memory.
 _PIECE = 1 << 16
 
 
-class Columns(NamedTuple):
-    """A header's entries as written. Each is well formed."""
+@dataclass(slots=True)
+class Header:
+    """A header's entries, as columns. Each is well formed."""
 
-    metadata: dict[str, str] | None
+    metadata: dict[str, str] | None  # None if the file has no such field
     names: list[str]
     specs: list[Spec]
-    begins: list[int]
+    begins: list[int]  # from `data_start`
     ends: list[int]
+    data_start: int
+    shared: dict[str, str]  # name -> the earlier name on the same range; only if not strict
 
 
-class _SpecsByText(dict[str, Spec]):
-    def __missing__(self, kind: str) -> Spec:
-        found = _KIND.fullmatch(kind)
-        if not found:
-            raise ValueError
-        code, lengths = found.groups()
-        spec = Spec(BY_CODE[code], tuple(map(int, lengths.split(","))) if lengths else ())
-        unusual = not 0 < spec.size < 1 << 28 or spec.element.bits < 8
-        if unusual and (shape_problem(spec.shape, spec.element) or not spec.fills_bytes()):
-            raise ValueError
-        self[kind] = spec
-        return spec
-
-
-def parse_compact(data: bytes, piece: int = _PIECE) -> Columns | None:
-    """The columns, with ranges that are right and cover the data from 0 with no gap."""
-    if not data.startswith(b'{"'):
-        return None
+def parse_compact(data: bytes, piece: int = _PIECE) -> Header | None:
+    """The entries, with ranges that are right and cover the data from 0 with no gap."""
+    names, specs, edges = [], [], [0]
+    known: dict[str, Spec] = {}
+    cursor, begin = 0, "0"
     try:
-        text = data.decode()
+        text = data.decode().rstrip(" ")
         metadata, position = _metadata(text) if text.startswith('{"__metadata__":{') else (None, 1)
-        return _entries(text, position, metadata, piece)
-    except (ValueError, LookupError, TypeError):
+        if text[0] != "{" or text[-1] != "}":
+            return None
+        while position < len(text):
+            stop = text.find(']},"', position + piece)
+            stop = len(text) if stop < 0 else stop + 3
+            for name, kind, offsets in _ENTRY.findall(text, position, stop):
+                if kind not in known:
+                    known[kind] = _spec(kind)
+                spec = known[kind]
+                cursor += spec.nbytes
+                end = f"{cursor}"
+                if offsets != f"{begin},{end}":
+                    return None
+                begin = end
+                names.append(name)
+                specs.append(spec)
+                edges.append(cursor)
+            position = stop
+    except (ValueError, LookupError, StopIteration):
         return None
+    if not are_plain(names) or cursor > sys.maxsize:
+        return None
+    return Header(metadata, names, specs, edges[:-1], edges[1:], 8 + len(data), {})
+
+
+def _spec(kind: str) -> Spec:
+    code, _, shape = kind.partition('","shape":')
+    spec = Spec(BY_CODE[code], tuple(_VALUE(shape, 0)[0]))
+    # Any other shape that overflows an array overflows the offsets too.
+    unusual = not spec.size or spec.element.bits < 8
+    if unusual and (shape_problem(spec.shape, spec.element) or not spec.fills_bytes()):
+        raise ValueError
+    return spec
 
 
 def _metadata(text: str) -> tuple[dict[str, str], int]:
@@ -70,47 +94,18 @@ def _metadata(text: str) -> tuple[dict[str, str], int]:
     metadata: dict[str, str] = {}
     position = 16
     while text.startswith(',"' if metadata else '{"', position):
-        key, position = _STRING(text, position + 1)
+        key, position = _VALUE(text, position + 1)
         if (
             key in metadata
             or len(metadata) > _MOST_METADATA_KEYS
             or not text.startswith(':"', position)
         ):
             raise ValueError
-        metadata[key], position = _STRING(text, position + 1)
+        metadata[key], position = _VALUE(text, position + 1)
         key.encode(), metadata[key].encode()  # these fail on a lone surrogate
     if not text.startswith("},", position):
         raise ValueError
     return metadata, position + 2
-
-
-def _entries(
-    text: str, position: int, metadata: dict[str, str] | None, piece: int
-) -> Columns | None:
-    last = text.rindex("]}}") + 2
-    if text[last + 1 :].strip(" "):
-        return None
-    names: list[str] = []
-    specs: list[Spec] = []
-    edges = [0]
-    spec_of = _SpecsByText().__getitem__
-    while position < last:
-        stop = text.find(']},"', position + piece, last)
-        stop = last if stop < 0 else stop + 2
-        parts = _ENTRY.split(text[position:stop] + ",")
-        own = list(map(spec_of, parts[2::4]))  # fails on the None that the second branch gives
-        steps = list(accumulate(map(NBYTES, own), initial=edges.pop()))
-        offsets = steps[1:] * 2
-        offsets[::2], offsets[1::2] = steps[:-1], steps[1:]
-        if "]".join(parts[3::4]) + "]" != "%d,%d]" * len(own) % tuple(offsets):
-            return None
-        names += parts[1::4]
-        specs += own
-        edges += steps
-        position = stop + 1
-    if not names or not are_plain(names) or edges[-1] >> 63:
-        return None
-    return Columns(metadata, names, specs, edges[:-1], edges[1:])
 
 
 def are_plain(names: list[str]) -> bool:

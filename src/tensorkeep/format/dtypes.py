@@ -76,7 +76,6 @@ BY_NUMPY = {dtype.numpy: dtype for dtype in BY_CODE.values()}
 BY_NAME = {dtype.name: dtype for dtype in BY_CODE.values()}
 _NICKNAMES = {"bf16": "BF16", "fp16": "F16", "fp32": "F32", "fp64": "F64"}
 F4, U8 = BY_CODE["F4"], BY_CODE["U8"]
-PACKED = frozenset(dtype for dtype in BY_CODE.values() if dtype.bits < 8)
 # torch shares numpy's names, but holds F4 in pairs and has no F6.
 BY_TORCH_NAME = {n: d for n, d in BY_NAME.items() if d.bits >= 8} | {"float4_e2m1fn_x2": F4}
 # Stands in for the type of a tensor that can be listed but not read.

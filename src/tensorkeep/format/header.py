@@ -9,28 +9,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from json.encoder import encode_basestring
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorkeep.errors import FormatError, advice, not_strict, quoted
 from tensorkeep.format import jsontext, limits
-from tensorkeep.format.compact import METADATA, NBYTES, Columns, parse_compact
+from tensorkeep.format.compact import METADATA, NBYTES, parse_compact
+from tensorkeep.format.compact import Header as Header
 from tensorkeep.format.dtypes import BY_CODE, Spec, shape_problem
 
 _BROKEN = "The file is damaged or was written wrongly: get a sound copy."
 _ANYWAY = "to read it anyway"
-
-
-class Header(NamedTuple):
-    """Checked columns, in file order."""
-
-    metadata: dict[str, str] | None  # None if the file has no such field
-    names: list[str]
-    specs: list[Spec]
-    begins: list[int]  # from `data_start`
-    data_start: int
-    shared: dict[str, str]  # name -> the earlier name on the same range; only if not strict
 
 
 def length(prefix: bytes, file_size: int, label: str) -> int:
@@ -56,21 +45,21 @@ def length(prefix: bytes, file_size: int, label: str) -> int:
 
 
 def decode(data: bytes, file_size: int, label: str, strict: bool = True) -> Header:
-    """Parse and check `data`, the N bytes that follow the length."""
-    start = 8 + len(data)
-    columns = parse_compact(data)
-    if columns and start + columns.ends[-1] == file_size:
-        return Header(columns.metadata, columns.names, columns.specs, columns.begins, start, {})
+    """Parse and check `data`, the N bytes that follow the length. The entries are in file order."""
+    found = parse_compact(data)
+    if found and found.data_start + found.ends[-1] == file_size:
+        return found
     if data.rstrip().endswith(b"\0"):
-        data = data.rstrip(b"\0 \t\r\n")
-        if strict and data.endswith(b"}"):
+        text = data.rstrip(b"\0 \t\r\n")
+        if strict and text.endswith(b"}"):
             raise FormatError(
                 f"{label} pads its header with NUL bytes instead of spaces. {not_strict(_ANYWAY)}"
             )
-    return arrange(columns or parse_json(data, label, strict), start, file_size, label, strict)
+        data = text.ljust(len(data))
+    return arrange(found or parse_json(data, label, strict), file_size, label, strict)
 
 
-def parse_json(data: bytes, label: str, strict: bool = True) -> Columns:
+def parse_json(data: bytes, label: str, strict: bool = True) -> Header:
     """The plain parser. It judges every header that `parse_compact` passes over."""
     subject = f"The header of {label}"
     # A short header can afford the parse, and then gets an error that names the tensor.
@@ -92,7 +81,7 @@ def parse_json(data: bytes, label: str, strict: bool = True) -> Columns:
                     f"{not_strict(_ANYWAY)}"
                 )
             metadata[key] = jsontext.encode(value)  # type: ignore[index]
-    columns = Columns(metadata, list(entries), [], [], [])
+    columns = Header(metadata, list(entries), [], [], [], 8 + len(data), {})
     for name, entry in entries.items():
         problem = _add_entry(columns, entry)
         if problem:
@@ -100,7 +89,7 @@ def parse_json(data: bytes, label: str, strict: bool = True) -> Columns:
     return columns
 
 
-def _add_entry(columns: Columns, entry: Any) -> str | None:
+def _add_entry(columns: Header, entry: Any) -> str | None:
     if not isinstance(entry, dict):
         return "is not described by a JSON object"
     try:
@@ -123,11 +112,12 @@ def _add_entry(columns: Columns, entry: Any) -> str | None:
     return None
 
 
-def arrange(columns: Columns, start: int, file_size: int, label: str, strict: bool) -> Header:
+def arrange(columns: Header, file_size: int, label: str, strict: bool) -> Header:
     """Put the entries in file order, and check each range against its tensor and its neighbour."""
-    metadata, names, specs, begins, ends = columns
+    names, specs, begins, ends = columns.names, columns.specs, columns.begins, columns.ends
+    start = columns.data_start
     order = sorted(range(len(names)), key=lambda i: (begins[i], ends[i]))
-    header = Header(metadata, [], [], [], start, {})
+    header = Header(columns.metadata, [], [], [], [], start, {})
     sloppy = None
     cursor = 0
     last = -1  # the latest entry that holds bytes
@@ -154,6 +144,7 @@ def arrange(columns: Columns, start: int, file_size: int, label: str, strict: bo
         header.names.append(name)
         header.specs.append(spec)
         header.begins.append(begin)
+        header.ends.append(end)
         cursor = end
         last = i if spec.nbytes else last
     if start + cursor > file_size:
@@ -177,17 +168,17 @@ def encode(
     names: Sequence[str], specs: Sequence[Spec], metadata: Mapping[str, str] | None
 ) -> bytes:
     """The length, header and padding for tensors that lie in the given order."""
-    middle = {
-        s: f':{{"dtype":"{s.element.code}","shape":[{",".join(map(str, s.shape))}],"data_offsets":['
-        for s in set(specs)
-    }
-    edges = list(map(str, accumulate(map(NBYTES, specs), initial=0)))
-    entries = [
-        f"{name}{middle[spec]}{begin},{end}]}}"
-        for name, spec, begin, end in zip(
-            map(encode_basestring, names), specs, edges, edges[1:], strict=False
-        )
-    ]
+    middles: dict[Spec, str] = {}
+    entries = []
+    cursor, begin = 0, "0"
+    for row, spec in enumerate(specs):
+        if spec not in middles:
+            shape = ",".join(map(str, spec.shape))
+            middles[spec] = f':{{"dtype":"{spec.element.code}","shape":[{shape}],"data_offsets":['
+        cursor += spec.nbytes
+        end = f"{cursor}"
+        entries.append(f"{encode_basestring(names[row])}{middles[spec]}{begin},{end}]}}")
+        begin = end
     if metadata is not None:
         entries.insert(0, f'"{METADATA}":{jsontext.encode(dict(sorted(metadata.items())))}')
     text = f"{{{','.join(entries)}}}".encode()

@@ -8,6 +8,7 @@ tensors begin.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -38,7 +39,7 @@ def read(folder: Location, names: list[str], options: Options) -> Contents:
         sources = shards.open_each(folder, files, options, lambda source, _: source, missing)
         return dict(zip(files, sources, strict=True))
 
-    options = options._replace(root=())
+    options = replace(options, root=())
     if ranks := [name for name in names if RANK_FILE.fullmatch(name)]:
         _check_numbers(ranks, folder.label)
         parts = shards.open_each(folder, ranks, options, _read_rank_file, missing)
@@ -180,7 +181,7 @@ def of_distcp(
         return Window(file, place.offset, place.size)
 
     plain = [name for name, tensor in layout.items.items() if tensor is None]
-    inner = options._replace(format="pytorch")
+    inner = replace(options, format="pytorch")
     count = threads.for_requests(*[file.concurrency for file in files.values()])
     values = threads.gather(lambda name: read_source(archive(name, None), inner), plain, count)
     objects = dict(zip(plain, values, strict=True))

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tensorkeep.errors import FormatError, advice
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
 FormatName = Literal["safetensors", "pytorch", "numpy"]
 
 
-class Options(NamedTuple):
+@dataclass(slots=True)
+class Options:
     """What the caller asked of a reader."""
 
     mode: Mode = "view"

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, get_args, overload
 
 from tensorkeep import frameworks
-from tensorkeep.checkpoint import Checkpoint, Delivery, contents_of, delivery_of
+from tensorkeep.checkpoint import Checkpoint, Delivery, contents_of, delivery_of, load_all
 from tensorkeep.errors import Error, FormatError, quoted
 from tensorkeep.format import index
 from tensorkeep.format.dtypes import Array
@@ -174,8 +174,7 @@ def load(
 def load(source: Openable, **open_options: Unpack[OpenOptions]) -> dict[str, Any]: ...
 def load(source: Openable, **open_options: Any) -> dict[str, Any]:
     """Every tensor of `open(source, **open_options)`, as a dict. Tied names share memory."""
-    checkpoint = open(source, **open_options)
-    return delivery_of(checkpoint).load(contents_of(checkpoint).table)
+    return load_all(open(source, **open_options))
 
 
 @overload

@@ -9,6 +9,7 @@ import stat
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ _READ = os.O_RDONLY | BINARY | getattr(os, "O_NONBLOCK", 0)
 _HEAD_BYTES = 4096
 # Whether a file that is open or mapped cannot be replaced or removed.
 HANDLES_BLOCK = os.name == "nt"
+# Not the ctime, which a rename or a new link changes too.
+_stamp = attrgetter("st_size", "st_mtime_ns")
 MOST_BUFFERS = 1024  # that one preadv or pwritev takes
 # Held from a seek to the end of its read. There is one for all files, since two file objects may
 # share a position: the members of a tar archive do.
@@ -81,14 +84,9 @@ def open_file(path: str, mode: Mode, keep_open: bool = True, shown: str = "") ->
 
 def _reopen(path: str, mode: Mode, stamp: tuple[int, int], keep_open: bool) -> LocalFile:
     source = open_file(path, mode, keep_open)
-    if _stamp(source.status) != stamp:
+    if source.stamp != stamp:
         raise source.changed()
     return source
-
-
-def _stamp(status: os.stat_result) -> tuple[int, int]:
-    # Not the ctime, which a rename or a new link changes too.
-    return status.st_size, status.st_mtime_ns
 
 
 def _check_unchanged(source: Source, fd: int, stamp: tuple[int, int]) -> None:
@@ -122,12 +120,16 @@ class LocalFile(Source):
     fd: int | None = None
     head = b""
 
-    def __init__(self, path: str, shown: str, status: os.stat_result, mode: Mode) -> None:
+    def __init__(
+        self, path: str, shown: str, status: os.stat_result, mode: Mode, fd: int | None = None
+    ) -> None:
         self.label = printable(shown)
         self.path = absolute(path)
         self.status = status
+        self.stamp = _stamp(status)
         self.size = status.st_size
         self.mode = mode
+        self.fd = fd
 
     def read(self, offset: int, size: int) -> bytes:
         if offset + size <= len(self.head):
@@ -135,7 +137,7 @@ class LocalFile(Source):
         return super().read(offset, size)
 
     def is_same(self, status: os.stat_result) -> bool:
-        return os.path.samestat(status, self.status) and _stamp(status) == _stamp(self.status)
+        return os.path.samestat(status, self.status) and _stamp(status) == self.stamp
 
     def is_current(self) -> bool:
         try:
@@ -144,7 +146,7 @@ class LocalFile(Source):
             return False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.path, self.mode, _stamp(self.status), self.fd is not None)
+        return _reopen, (self.path, self.mode, self.stamp, self.fd is not None)
 
 
 class MappedFile(LocalFile):
@@ -210,16 +212,10 @@ class PlainFile(LocalFile):
 
     concurrency = threads.DISK
 
-    def __init__(
-        self, path: str, shown: str, status: os.stat_result, mode: Mode, fd: int | None
-    ) -> None:
-        self._close = os.close  # the module's globals may go first at exit
-        LocalFile.__init__(self, path, shown, status, mode)
-        self.fd = fd
-
-    def __del__(self) -> None:
+    # `close` is bound here, since the module's globals may go first at exit.
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.fd is not None:
-            self._close(self.fd)
+            close(self.fd)
 
     def _open_again(self) -> int:
         fd = os.open(self.path, _READ)
@@ -227,7 +223,7 @@ class PlainFile(LocalFile):
             status = os.fstat(fd)
             if not os.path.samestat(status, self.status):
                 raise self.changed()
-            _check_unchanged(self, fd, _stamp(self.status))
+            _check_unchanged(self, fd, self.stamp)
         except BaseException:
             os.close(fd)
             raise
@@ -243,7 +239,7 @@ class PlainFile(LocalFile):
                 for buffer in buffers:  # this goes on after a short read, or says why not
                     _read_at(self, fd, offset, as_bytes(buffer), self.fd is not None)
                     offset += buffer.nbytes
-            _check_unchanged(self, fd, _stamp(self.status))
+            _check_unchanged(self, fd, self.stamp)
         finally:
             if self.fd is None:
                 os.close(fd)

@@ -78,22 +78,17 @@ class LocalPath(Location):
             if not stat.S_ISDIR(status.st_mode):
                 raise atomic.not_a_folder(self._shown)
 
-    @contextmanager
-    def replacing(self, durable: bool) -> Iterator[Sink]:
-        if self._is_device():
-            with open(self.path, "wb") as file:
-                yield FileSink(file)
-        else:
-            with atomic.replacing(self.path, durable) as sink:
-                yield sink
+    def replacing(self, durable: bool) -> AbstractContextManager[Sink]:
+        return _device(self.path) if self._is_device() else atomic.replacing(self.path, durable)
 
     def _is_device(self) -> bool:
         """Whether this is the likes of /dev/null or a named pipe, which must not be replaced."""
         if self.path in ("/dev/stdout", "/dev/stderr") or self.path.startswith("/dev/fd/"):
             return True
-        mode = stat.S_IFREG
-        with suppress(OSError):
+        try:
             mode = os.stat(self.path).st_mode
+        except OSError:
+            mode = stat.S_IFREG
         if stat.S_ISDIR(mode) or self._shown.endswith(("/", os.sep)):
             raise atomic.not_a_file(self._shown)
         return not stat.S_ISREG(mode)
@@ -146,6 +141,12 @@ class LocalPath(Location):
 
     def sync(self) -> None:
         atomic.sync_folder(self.path or ".")
+
+
+@contextmanager
+def _device(path: str) -> Iterator[Sink]:
+    with open(path, "wb") as file:
+        yield FileSink(file)
 
 
 def _works(call: Any, *arguments: str) -> bool:

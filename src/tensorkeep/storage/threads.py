@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar, copy_context
 from typing import Any, Generic, TypeVar
 
@@ -54,15 +53,18 @@ def checked_cap(threads: int | None) -> int | None:
     return threads
 
 
-@contextmanager
-def capped(threads: int | None) -> Iterator[None]:
+class capped:
     """Within the block, use at most this many threads. A tighter cap around it still holds."""
-    outer = _cap.get()
-    token = _cap.set(min(threads, outer or threads) if checked_cap(threads) and threads else outer)
-    try:
-        yield
-    finally:
-        _cap.reset(token)
+
+    def __init__(self, threads: int | None) -> None:
+        self._threads = None if threads is None else checked_cap(threads)
+
+    def __enter__(self) -> None:
+        own, outer = self._threads, _cap.get()
+        self._token = _cap.set(min(own, outer or own) if own else outer)
+
+    def __exit__(self, *exception: object) -> None:
+        _cap.reset(self._token)
 
 
 def run(

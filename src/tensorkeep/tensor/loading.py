@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter, getitem
+from operator import getitem
 from typing import Any
 
 import numpy as np
 
-from tensorkeep.format.dtypes import PACKED, U8, Array, Shape, Spec
+from tensorkeep.format.dtypes import U8, Array, Shape, Spec
 from tensorkeep.storage import threads
 from tensorkeep.storage.sinks import Chunk
 from tensorkeep.storage.source import CHUNK_BYTES, as_bytes
@@ -21,8 +21,8 @@ from tensorkeep.tensor.stored import Stored
 from tensorkeep.tensor.table import Store, Table
 from tensorkeep.tensor.transfer import Meter, Target, required_checksums, transfer
 
-_ELEMENT, _DTYPE, _SHAPE = attrgetter("element"), attrgetter("dtype"), attrgetter("shape")
 _ndarray: Any = np.ndarray
+_empty = np.empty
 
 
 class IntoArrays(Target):
@@ -97,11 +97,17 @@ def load(
 
 
 def arrays_of(table: Table) -> list[Array]:
-    arrays, rows = views_of(table)
-    if len(rows) == len(arrays):
+    """A view for each row that has one, and else a copy."""
+    for item in set(table.columns.items):
+        if type(item) is not Store or not (item.copy or item.source.mode == "copy"):
+            break
+    else:
         return copies_of(table)
+    arrays, rows = views_of(table)
     if rows:
-        for row, array in zip(rows, copies_of(table.take(rows)), strict=True):
+        rest = table.take(rows)
+        for row, item, array in zip(rows, rest.columns.items, copies_of(rest), strict=True):
+            array.setflags(write=not item.copies_are_read_only())
             arrays[row] = array
     return arrays
 
@@ -110,7 +116,7 @@ def views_of(table: Table) -> tuple[list[Any], Sequence[int]]:
     """Each row's view, or None where it has none; and the rows that have none."""
     _, specs, items, offsets, _ = table.columns
     datas = {}
-    verifies, only_stores = False, True
+    verifies = False
     for item in (holders := set(items)):
         if type(item) is Store:
             verifies |= item.verify
@@ -119,14 +125,10 @@ def views_of(table: Table) -> tuple[list[Any], Sequence[int]]:
             if data is not None:
                 datas[item] = data.data  # numpy takes a memoryview sooner than an array
         else:
-            verifies, only_stores = verifies or item.verifies, False
-    if only_stores and not datas:
-        return [None] * len(items), range(len(items))
-    kinds = set(specs)
-    views: list[Any]
-    if len(datas) == len(holders) and PACKED.isdisjoint(map(_ELEMENT, kinds)):
-        views, rows = _plain_views(table, datas, kinds), []
-    else:
+            verifies |= item.verifies
+    views = _alike_views(table, datas) if len(datas) == len(holders) else None
+    rows: list[int] = []
+    if views is None:
         views = [
             _ndarray(spec.shape, spec.dtype, datas[item], offset)
             if item in datas and spec.element.bits >= 8
@@ -140,35 +142,24 @@ def views_of(table: Table) -> tuple[list[Any], Sequence[int]]:
     return views, rows
 
 
-def _plain_views(table: Table, datas: dict[Store, memoryview], kinds: set[Spec]) -> list[Array]:
-    """The fast path: arrays straight from the columns. Its plain twin is `Stored.view`."""
+def _alike_views(table: Table, datas: dict[Store, memoryview]) -> list[Any] | None:
+    """The fast path, for many tensors of few kinds. Its plain twin is `Stored.view`."""
     _, specs, items, offsets, _ = table.columns
-    if len(specs) > 8 * len(kinds):
-        # An index gives no view of a scalar, and numpy must be able to count a window's bytes.
-        most = sys.maxsize // (max(map(len, datas.values())) + 1)
-        if all(spec.shape and 0 < spec.nbytes < most for spec in kinds):
-            windows: Any = map(_Windows(datas).__getitem__, zip(items, specs, strict=True))
-            return list(map(getitem, windows, offsets))
-    buffers = map(datas.get, items)
-    return list(map(_ndarray, map(_SHAPE, specs), map(_DTYPE, specs), buffers, offsets))
+    kinds = set(specs)
+    if len(specs) <= 8 * len(kinds):
+        return None
+    # An index gives no view of a scalar, and numpy must be able to count a window's bytes.
+    most = sys.maxsize // (max(map(len, datas.values())) + 1)
+    if not all(spec.shape and 0 < spec.nbytes < most and spec.element.bits >= 8 for spec in kinds):
+        return None
+    windows: Any = map(_Windows(datas).__getitem__, zip(items, specs, strict=True))
+    return list(map(getitem, windows, offsets))
 
 
 def copies_of(table: Table) -> list[Array]:
-    _, specs, items, _, _ = table.columns
-    arrays: list[Array] = list(map(np.empty, map(_SHAPE, specs), map(_DTYPE, specs)))
+    arrays = [_empty(spec.shape, spec.dtype) for spec in table.columns.specs]
     transfer(table, IntoArrays(arrays))
-    # A copy that stands in for a read-only view is read-only too.
-    frozen = set(filter(_copies_are_read_only, set(items)))
-    for array, item in zip(arrays, items, strict=True) if frozen else ():
-        if item in frozen:
-            array.setflags(write=False)
     return arrays
-
-
-def _copies_are_read_only(item: Store | Tensor) -> bool:
-    if isinstance(item, Store):
-        return item.source.mode == "view" and not item.copy
-    return item.copies_are_read_only()
 
 
 def read(tensor: Tensor) -> Array:

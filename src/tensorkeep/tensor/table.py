@@ -77,6 +77,9 @@ class Store:
         )
         return store
 
+    def copies_are_read_only(self) -> bool:
+        return self.source.mode == "view" and not self.copy
+
     def checksum(self, offset: int, size: int) -> Checksum | None:
         known = self.checksums.get((offset, size))
         if type(known) is tuple:

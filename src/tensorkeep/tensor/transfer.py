@@ -32,7 +32,7 @@ from tensorkeep.storage.source import (
 from tensorkeep.tensor.base import Tensor, walk
 from tensorkeep.tensor.checksum import AbandonedError, Checksum, Turns, sha256
 from tensorkeep.tensor.derived import Guarded
-from tensorkeep.tensor.jobs import Job, Piece, plan
+from tensorkeep.tensor.jobs import Job, Piece, Plan
 from tensorkeep.tensor.table import Store, Table
 from tensorkeep.tensor.user_code import session
 
@@ -118,7 +118,7 @@ class _Transfer:
         self._table = table
         self._target = target
         self._meter = meter
-        planned = plan(table, target.packs)
+        planned = Plan(table, target.packs)
         self._jobs, self._concurrency = planned.jobs, planned.concurrency
         self._buffers: list[Array] = []
         self._hashes = _Hashes(table, target, hashed) if hashed or planned.verifies else None
@@ -244,27 +244,28 @@ class _Transfer:
         releases: list[Callable[[], None]] = []
         buffer = None
         pages = _Pages()
-        position, used, sent = job.position, 0, 0
+        position, used, sent, lone = job.position, 0, 0, len(job.pieces) == 1
         for piece in job.pieces:
             if self._hashes:
                 self._hashes.before(piece)
-            room = self._target.room(piece, position)
+            room: Any = self._target.room(piece, position)
             position += piece.size
-            lone = len(job.pieces) == 1 or piece.size >= _WORTH_A_WRITE
-            chunk = self._borrow(piece, releases) if room is None and lone else None
-            if chunk is not None:
-                chunks += (
-                    [buffer[sent:used], chunk] if buffer is not None and sent < used else [chunk]
-                )
-                sent = used
+            if room is not None:
+                self._read(piece, room, pages)
+            elif (lone or piece.size >= _WORTH_A_WRITE) and (
+                chunk := self._borrow(piece, releases)
+            ) is not None:
+                if buffer is not None and sent < used:
+                    chunks.append(buffer[sent:used])
+                chunks.append(chunk)
+                sent, room = used, [chunk]
             else:
-                if room is None:
-                    buffer = self._take_buffer(job.size) if buffer is None else buffer
-                    room = [buffer[used : used + piece.size]]
-                    used += piece.size
+                buffer = self._take_buffer(job.size) if buffer is None else buffer
+                room = [buffer[used : used + piece.size]]
+                used += piece.size
                 self._read(piece, room, pages)
             if self._hashes:
-                self._hashes.after(piece, room or [chunk])
+                self._hashes.after(piece, room)
         pages.release()
         if buffer is not None and sent < used:
             chunks.append(buffer[sent:used])
