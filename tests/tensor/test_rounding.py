@@ -6,7 +6,7 @@ from support import DTYPES, W, assert_same, random_array
 
 import tensorkeep as tk
 from tensorkeep.format import dtypes
-from tensorkeep.tensor.rounding import Cast
+from tensorkeep.tensor.rounding import TILE, Cast
 
 NARROW = [code for code in DTYPES if code.startswith(("BF", "F16", "F8", "F6_", "F4"))]
 INTS = [code for code in DTYPES if code[0] in "UI"]
@@ -116,6 +116,30 @@ def test_the_fast_range_check_agrees_with_the_careful_one():
             except ValueError as error:
                 results.append(str(error))
         assert results[0] == results[1], (source, target, values)
+
+
+@pytest.mark.parametrize("low", [0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+def test_each_float32_at_the_edge_of_bfloat16_is_told_apart(low):
+    """Alone among plain values, so that nothing else sends its tile the careful way."""
+    for high in [sign | top for sign in (0, 0x8000) for top in range(0x7F7D, 0x8000)]:
+        for position in range(3):
+            values = np.ones(3, "f4")
+            values.view("u4")[position] = high << 16 | low
+            with np.errstate(all="ignore"):
+                expected = values.astype(DTYPES["BF16"])
+            if np.isfinite(values).all() and not np.isfinite(expected).all():
+                with pytest.raises(ValueError, match="does not fit"):
+                    cast(values, "BF16")
+            else:
+                assert cast(values, "BF16").tobytes() == expected.tobytes(), hex(high)
+
+
+def test_bfloat16_from_memory_of_any_layout():
+    values = np.random.default_rng(0).standard_normal(TILE + 1, "f4")
+    unaligned = np.frombuffer(b"\0" + values.tobytes(), "f4", offset=1)
+    repeated = np.broadcast_to(values[0], 5)
+    for part in (values, unaligned, repeated, values[::-1], values[::3], values[:1], values[:0]):
+        assert_same(cast(part, "BF16"), part.astype(DTYPES["BF16"]))
 
 
 def test_a_large_cast_equals_torchs(torch):

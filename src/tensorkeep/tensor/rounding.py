@@ -58,12 +58,13 @@ class Cast(Operation):
         """The fast path: two reductions show that a block needs no care. NaN fails them."""
         with np.errstate(all="ignore"):
             values = self._widened(values)
-            if not self.lowest <= values.min().item() or not values.max().item() <= self.highest:
-                self.convert_carefully(values, out)
-            elif self.target.code == "BF16" and values.dtype == np.float32:
-                _round_to_bfloat16(values, out)
-            else:
+            if self.target.code == "BF16" and values.dtype == np.float32:
+                if not _round_to_bfloat16(np.ascontiguousarray(values), out):
+                    self.convert_carefully(values, out)
+            elif self.lowest <= values.min().item() and values.max().item() <= self.highest:
                 self._round(values, out)
+            else:
+                self.convert_carefully(values, out)
 
     def convert_carefully(self, values: Array, out: Array) -> None:
         values = self._widened(values)
@@ -124,17 +125,23 @@ class Cast(Operation):
         )
 
 
-def _round_to_bfloat16(values: Array, out: Array) -> None:
-    """For float32 with no NaN: add just under half a step, or just half if the step is odd."""
-    bits = values.view(np.uint32)
-    spare = np.empty(bits.size + 1, np.uint32)
-    sums = spare[:-1]
-    np.right_shift(bits, 16, out=sums)
-    sums &= 1
-    sums += bits
-    sums += 0x7FFF
-    # Read two bytes further on, each word has the wanted half where narrowing keeps it.
-    np.copyto(out.view(np.uint16), spare.view(np.uint16)[1:-1].view(np.uint32), casting="unsafe")
+def _round_to_bfloat16(values: Array, out: Array) -> bool:
+    """Round float32 as two halves of 16 bits, which halves the memory that most steps cover.
+
+    False, with `out` unfinished, if a value is NaN or within a step of the range's edge.
+    """
+    halves, high = values.view(np.uint16), out.view(np.uint16)
+    # Read two bytes further on, each word has its high half where narrowing keeps it.
+    np.copyto(high[:-1], halves[1:-1].view(np.uint32), casting="unsafe")
+    high[-1] = halves[-1]
+    if high.view(np.int16).max() >= 0x7F7F or high.max() >= 0xFF7F:
+        return False
+    # Up if the low half is past the middle. An odd high half tips a tie past it.
+    low = values.view(np.uint32).astype(np.uint16)
+    low |= high & 1
+    low //= 0x8001
+    high += low
+    return True
 
 
 def _round_to_odd(values: Array) -> Array:
