@@ -14,6 +14,7 @@ from support import CountingFile, W, assert_same
 import tensorkeep as tk
 from tensorkeep.checkpoint import contents_of
 from tensorkeep.format import pieces
+from tensorkeep.storage.files import PlainFile
 
 
 def calls_of(work):
@@ -153,6 +154,26 @@ def test_threads_follow_the_cores_up_to_the_callers_cap(monkeypatch, threads, mo
     source = {"w": np.broadcast_to(np.float32(1), [24 << 20])}
     tk.dumps(tk.combine(note, source), threads=threads)
     assert len(seen) == most
+
+
+def test_threads_read_a_disk_in_long_runs(monkeypatch, tmp_path):
+    tensors = {f"w{i:02}": np.full(2048, i, "f4") for i in range(67)}
+    tk.save(tensors, tmp_path / "model")
+    monkeypatch.setattr("tensorkeep.tensor.jobs.CHUNK_BYTES", 8192)
+    together, starts, read = threading.Barrier(2), {}, PlainFile.read_into
+
+    def note(self, offset, buffers):
+        if threading.get_ident() not in starts:
+            starts[threading.get_ident()] = offset
+            together.wait(30)
+        read(self, offset, buffers)
+
+    checkpoint = tk.open(tmp_path / "model", mode="copy")
+    monkeypatch.setattr(PlainFile, "read_into", note)
+    loaded = tk.load(checkpoint, threads=2)
+    assert max(starts.values()) - min(starts.values()) == 8 * 8192
+    for name, array in tensors.items():
+        assert_same(loaded[name], array)
 
 
 def test_tensors_that_differ_only_in_a_function_or_an_axis_are_not_tied():

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, get_args, o
 from tensorkeep import frameworks
 from tensorkeep.checkpoint import Checkpoint, Delivery, contents_of, delivery_of, load_all
 from tensorkeep.errors import Error, FormatError, quoted
-from tensorkeep.format import index
 from tensorkeep.format.dtypes import Array
 from tensorkeep.read import arrays
 from tensorkeep.read.formats import BY_NAME, FormatName, Options, Probe, read_probed, read_source
@@ -244,6 +243,7 @@ def read_location(location: Location, options: Options) -> Contents:
 
 
 def _read_folder(location: Location, names: list[str], options: Options) -> Contents | None:
+    from tensorkeep.format import index
     from tensorkeep.read import folder
 
     index.Naming.checked(options.stem, options.variant)

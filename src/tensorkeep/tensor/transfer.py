@@ -39,6 +39,7 @@ from tensorkeep.tensor.user_code import session
 Progress = Callable[[int, int], object]
 
 _WORTH_A_WRITE = 512 << 10  # a smaller piece is copied next to its neighbours
+_STRETCH = 8  # jobs in a row for one thread: a cold disk's read-ahead serves long runs best
 
 
 class Target:
@@ -198,15 +199,17 @@ class _Transfer:
             return self._report
 
         in_order = self._ordered or kept
+        stretch = 1
         if self._hashes and not in_order:
             jobs = list(_interleaved(jobs, count))
-        ahead = count + 2 if in_order else None
+        elif self._concurrency & threads.DISK and not in_order:
+            stretch = max(1, min(_STRETCH, len(jobs) // (4 * count)))
         threads.run(
-            work,
-            jobs,
+            lambda first: [work(job) for job in jobs[first : first + stretch]],
+            range(0, len(jobs), stretch),
             count,
-            lambda rest: rest(),
-            ahead,
+            lambda rests: [rest() for rest in rests],
+            count + 2 if in_order else None,
             self._abandon if outermost else lambda: None,
         )
 
