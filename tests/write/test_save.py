@@ -193,6 +193,22 @@ def test_progress_rises_to_the_size_written(path, options):
     assert {call[1:] for call in calls} == {(result.nbytes, threading.get_ident())}
 
 
+def test_progress_goes_on_while_only_another_thread_writes_a_shard(path, monkeypatch):
+    monkeypatch.setattr("tensorkeep.storage.threads.cores", lambda: 2)
+    caller, together, heard = threading.get_ident(), threading.Barrier(2), threading.Semaphore(0)
+
+    def produce():
+        together.wait(30)
+        if threading.get_ident() != caller:
+            # More reports than the caller's own shard accounts for.
+            assert all(heard.acquire(timeout=10) for _ in range(8))
+        return W
+
+    tensors = {name: tk.Lazy(W.dtype, W.shape, produce, concurrent=True) for name in "ab"}
+    tk.save(tensors, path, max_shard_size=W.nbytes, progress=lambda *call: heard.release())
+    assert_same(tk.load(path)["b"], W)
+
+
 @pytest.mark.parametrize("checksums", [False, True])
 def test_every_kind_of_stream_gets_the_same_bytes(checksums, path):
     class Trickle(io.RawIOBase):

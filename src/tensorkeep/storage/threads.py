@@ -22,6 +22,7 @@ CALLERS_MEMORY = 16  # lies in memory that such a function could change
 
 _DISK_THREADS = 4
 _DISTANT_THREADS = 16
+_TICK_SECONDS = 0.1
 
 _cap: ContextVar[int | None] = ContextVar("tensorkeep threads", default=None)
 
@@ -74,18 +75,20 @@ def run(
     then: Callable[[Result], object] = lambda result: None,
     ahead: int | None = None,
     on_failure: Callable[[], object] = lambda: None,
+    tick: Callable[[], object] = lambda: None,
 ) -> None:
     """Start `work` on each job in order, in the calling thread and up to `threads - 1` others.
 
     `then` gets each result in the jobs' order, in the calling thread. No more than `ahead` jobs
     are under way or waiting for it. The failure that is raised is that of the earliest job.
     `on_failure` runs before the other threads are awaited, to wake any that wait for a turn.
+    `tick` runs now and then in the calling thread, while that only waits.
     """
     if threads < 2 or len(jobs) < 2:
         for job in jobs:
             then(work(job))
         return
-    _Crew(work, jobs, ahead or len(jobs)).run(threads, then, on_failure)
+    _Crew(work, jobs, ahead or len(jobs)).run(threads, then, on_failure, tick)
 
 
 def gather(work: Callable[[Job], Result], jobs: Sequence[Job], threads: int) -> list[Result]:
@@ -105,7 +108,11 @@ class _Crew(Generic[Job, Result]):
         self._changed = threading.Condition()
 
     def run(
-        self, threads: int, then: Callable[[Result], object], on_failure: Callable[[], object]
+        self,
+        threads: int,
+        then: Callable[[Result], object],
+        on_failure: Callable[[], object],
+        tick: Callable[[], object],
     ) -> None:
         size = min(threads, len(self._jobs))
         # Work that spreads itself over threads gets what this crew leaves.
@@ -122,7 +129,8 @@ class _Crew(Generic[Job, Result]):
                     break
                 helpers.append(helper)
             while self._delivered < len(self._jobs):
-                self._step(then)
+                if not self._step(then):
+                    tick()
         except BaseException:
             on_failure()
             raise
@@ -142,16 +150,17 @@ class _Crew(Generic[Job, Result]):
         self._started += 1
         return self._started - 1
 
-    def _step(self, then: Callable[[Result], object]) -> None:
-        """Deliver the next result if it is there, and otherwise work."""
+    def _step(self, then: Callable[[Result], object]) -> bool:
+        """Deliver the next result if it is there, and otherwise work. False if it only waited."""
         with self._changed:
             while self._delivered not in self._finished and not self._may_start():
-                self._changed.wait()
+                if not self._changed.wait(_TICK_SECONDS):
+                    return False
             finished = self._finished.pop(self._delivered, None)
             number = -1 if finished else self._claim()
         if finished is None:
             self._do(number, Exception)
-            return
+            return True
         if finished[1] is not None:
             try:
                 raise finished[1]
@@ -162,6 +171,7 @@ class _Crew(Generic[Job, Result]):
             self._delivered += 1
             if self._ahead < len(self._jobs):
                 self._changed.notify_all()
+        return True
 
     def _help(self) -> None:
         while True:

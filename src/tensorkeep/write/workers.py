@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tensorkeep.storage import threads
@@ -34,12 +34,16 @@ def fill(
             concurrency |= file.table.concurrency()
         # One file system lock covers a file's writes, so files side by side are faster.
         count = 1 if concurrency & threads.IN_ORDER else threads.count(concurrency)
+        # Other threads may take every file, and only this one reports.
+        report: Callable[[], None] = meter.add if meter else lambda: None
+        report()
         threads.run(
             lambda i: fill_one(files[i], staged[i], durable, meter),
             range(len(files)),
             count,
-            lambda _: meter.add() if meter else None,
+            lambda _: report(),
             on_failure=meter.cancel if meter else lambda: None,
+            tick=report,
         )
         return
     from concurrent.futures import as_completed, wait
