@@ -58,7 +58,7 @@ class capped:
     """Within the block, use at most this many threads. A tighter cap around it still holds."""
 
     def __init__(self, threads: int | None) -> None:
-        self._threads = None if threads is None else checked_cap(threads)
+        self._threads = checked_cap(threads)
 
     def __enter__(self) -> None:
         own, outer = self._threads, _cap.get()

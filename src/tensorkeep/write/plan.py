@@ -79,15 +79,11 @@ def plan(
     if not common and (aliases or checksums or tree) and holds_torch(table):
         common = dict(TORCH_METADATA)
     table = table.without(aliases)
-    if shard_size is None:
-        shards, own = [table], [aliases]
-    else:
-        shards = _fill(table, shard_size)
-        own = _distribute(aliases, shards)
+    shards = [table] if shard_size is None else _fill(table, shard_size)
     files: list[FilePlan] = []
-    for number, shard in enumerate(shards):
-        fields = common if number or tree is None else {**common, records.TREE: tree}
-        files.append(plan_file(shard, fields, own[number], checksums))
+    for shard, own in zip(shards, _distribute(aliases, shards), strict=True):
+        fields = common if files or tree is None else {**common, records.TREE: tree}
+        files.append(plan_file(shard, fields, own, checksums))
     return files, {name: alias.target for name, alias in aliases.items()}
 
 
