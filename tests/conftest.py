@@ -112,3 +112,11 @@ def path(tmp_path):
 @pytest.fixture(params=["view", "writable", "copy"])
 def mode(request):
     return request.param
+
+
+@pytest.fixture
+def tiny_chunks(monkeypatch):
+    """So that a tensor of a few dozen values takes many jobs, on several threads."""
+    from support import shrink_chunks
+
+    shrink_chunks(monkeypatch)

@@ -37,7 +37,8 @@ class Handler(BaseHTTPRequestHandler):
         asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if not asked or not self.server.serves_ranges:
             return self.reply(200, data, headers)
-        start, part = int(asked[1]), data[int(asked[1]) : int(asked[2]) + 1]
+        start = int(asked[1]) + self.server.shift
+        part = data[start : int(asked[2]) + 1 + self.server.shift]
         where = f"bytes {start}-{start + len(part) - 1}/{len(data)}"
         self.server.sent += len(part)
         return self.reply(206 if part else 416, part, {**headers, "Content-Range": where})
@@ -163,6 +164,7 @@ class Google(Handler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 64
+    shift = 0  # it answers with a range this far from the one that was asked for
     serves_ranges, validator, delay, always = True, "ETag", 0, None
 
     def reset(self):

@@ -126,3 +126,16 @@ def peak_mib(code, *arguments):
 class Unseekable(io.BytesIO):
     def seekable(self):
         return False
+
+
+def shrink_chunks(monkeypatch):
+    import tensorkeep as tk
+
+    for name in tk.__all__:
+        getattr(tk, name)  # imports its module
+    for name, module in list(sys.modules.items()):
+        if name.startswith("tensorkeep.") and hasattr(module, "CHUNK_BYTES"):
+            monkeypatch.setattr(module, "CHUNK_BYTES", 96)
+    monkeypatch.setattr("tensorkeep.storage.source.Source.gap", 8)
+    monkeypatch.setattr("tensorkeep.tensor.derived._LEAST_OF_EACH_TILE", 1)
+    monkeypatch.setattr("tensorkeep.storage.threads.cores", lambda: 3)

@@ -12,7 +12,7 @@ from tensorkeep.checkpoint import Checkpoint, contents_of, transformed
 from tensorkeep.errors import advice, listed, quoted, warn
 from tensorkeep.lora import files as lora_files
 from tensorkeep.lora import placing
-from tensorkeep.read.opener import Openable, open_contents
+from tensorkeep.read.opener import Openable, open_plainly
 from tensorkeep.storage.beside import read_config
 from tensorkeep.tensor.base import Reindex, Tensor
 from tensorkeep.tensor.contents import Contents
@@ -93,7 +93,7 @@ def lora(source: Openable, *, scale: float = 1.0) -> Callable[[Checkpoint[Any]],
     """
     if not math.isfinite(scale):
         raise ValueError(f"scale must be a finite number, not {scale}.")
-    contents = open_contents(source)
+    contents = open_plainly(source, "lora")
     config = read_config(contents.file, lora_files.CONFIG_FILE)
     lora_files.read(contents, config)  # so that what is wrong with it shows now
     return partial(_with_lora, contents, config, float(scale))

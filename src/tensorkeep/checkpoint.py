@@ -12,12 +12,19 @@ from tensorkeep.format.dtypes import Array, DTypeLike, Shape
 from tensorkeep.storage import threads
 from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import Tensor, readable
-from tensorkeep.tensor.contents import Contents, Origin
+from tensorkeep.tensor.contents import Contents
 from tensorkeep.tensor.slicing import indexed, reshaped
 from tensorkeep.tensor.table import Table, TensorInfo, entry_of
 from tensorkeep.transform import names as naming
 from tensorkeep.transform import shapes, values
-from tensorkeep.transform.choice import Pattern, Where, choose, choose_some, compiled
+from tensorkeep.transform.choice import (
+    Pattern,
+    Where,
+    choose,
+    choose_some,
+    compiled,
+    warn_unmatched,
+)
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -171,20 +178,20 @@ class Checkpoint(Mapping[str, T]):
             [exclude] if isinstance(exclude, str) or not isinstance(exclude, Iterable) else exclude
         )
         lists = [list(map(compiled, group)) for group in (patterns, excluded)]
-        return self._then(naming.select, *lists, choose_some(self._table, where))
+        contents = contents_of(self)
+        for pattern in [*lists[0], *lists[1]]:
+            if naming.matches_nothing(contents, pattern):
+                warn_unmatched(pattern, contents.table)
+        choice = choose_some(contents.table, where)
+        return Checkpoint(naming.select(contents, lists[0], lists[1], choice), self._delivery)
 
     def rename(self, *rules: naming.Rule, strict: bool = True) -> Checkpoint[T]:
         """Apply `(pattern, re.sub template)` pairs or functions of the name, in order."""
-        old = contents_of(self)
-        renamings, names = naming.resolve_rules(old.table.columns.names, rules, strict)
-        # Not `_then`, which would work the names out again.
-        origin = Origin(Contents.then, (naming.rename, renamings), [old])
-        new = Contents(naming.renamed(old.table, names), old.metadata, origin, None, old.file)
-        return Checkpoint(new, self._delivery)
+        return Checkpoint(naming.rename_by(contents_of(self), rules, strict), self._delivery)
 
     def renumber(self) -> Checkpoint[T]:
         """Close the gaps in numbered modules: layers.0, layers.2 become layers.0, layers.1."""
-        return self._then(naming.renumber)
+        return Checkpoint(naming.renumber(contents_of(self)), self._delivery)
 
     def tie(self, name: str, target: str) -> Checkpoint[T]:
         """Add `name` as an alias of `target`."""

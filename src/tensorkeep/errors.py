@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal
 
@@ -62,9 +63,20 @@ def advice(library: str, command_line: str, drop_in: str | None = None) -> str:
 
 def not_strict(then: str) -> str:
     return (
-        advice("Pass strict=False", "Pass --repair", "Use tensorkeep.load(path, strict=False)")
+        advice("Pass repair=True", "Pass --repair", "Use tensorkeep.load(path, repair=True)")
         + f" {then}."
     )
+
+
+@contextmanager
+def redirecting(options: str, way_out: str) -> Iterator[None]:
+    """If an error recommends an option that matches, and so cannot be passed, add `way_out`."""
+    try:
+        yield
+    except FormatError as error:
+        if re.search(options, str(error)):
+            error.args = (f"{error} {way_out}",)
+        raise
 
 
 def printable(text: str) -> str:
@@ -104,6 +116,11 @@ def suggestion(name: str, candidates: Iterable[str]) -> str:
     short = [other for other in islice(candidates, 2000) if len(other) < 200]
     near = get_close_matches(name[:200], short, n=1)
     return f" Did you mean {quoted(near[0])}?" if near else ""
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`error.add_note`, which needs Python 3.11."""
+    error.__notes__ = [*getattr(error, "__notes__", []), note]
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

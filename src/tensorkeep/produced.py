@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from tensorkeep import frameworks
-from tensorkeep.errors import quoted
+from tensorkeep.errors import add_note, quoted
 from tensorkeep.format import dtypes
 from tensorkeep.format.dtypes import Array, DTypeLike, Shape, Spec
 from tensorkeep.storage import threads
-from tensorkeep.tensor import loading
+from tensorkeep.tensor import loading, user_code
 from tensorkeep.tensor.base import Reindex, Tensor
-from tensorkeep.tensor.derived import FEW_NODES, Derived, Steps
+from tensorkeep.tensor.derived import FEW_NODES
 from tensorkeep.tensor.stored import InMemory
-from tensorkeep.tensor.user_code import Cursor, current_session
+from tensorkeep.tensor.user_code import FunctionResult, Session, Start
 
 
 class Lazy:
@@ -116,19 +116,28 @@ def naming(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        note = f"This was raised while tensor {quoted(name)} was being made."
-        error.__notes__ = [*getattr(error, "__notes__", []), note]  # add_note needs Python 3.11
+        add_note(error, f"This was raised while tensor {quoted(name)} was being made.")
         raise
 
 
 class Producer:
-    """A caller's object, and how to get a tensor's rows from it."""
+    """Base class of the ways to get a tensor's rows from a caller's object, the `maker`."""
+
+    holds_inputs = True  # whether `read` gives an input's values as they are
 
     def __init__(self, maker: Any, spec: Spec, name: str, concurrent: bool) -> None:
         self.maker = maker
         self.spec = spec
         self.name = name
         self.concurrent = concurrent
+
+    def identity(self) -> Hashable:
+        """An ID of the result. One object under several names is one tensor."""
+        return id(self.maker), str(self.spec)
+
+    def read(self, tensor: Tensor) -> Array:
+        """What `blocks` gets for an input."""
+        return loading.read(tensor)
 
     def blocks(self, arrays: list[Array]) -> Iterator[Tensor]:
         raise NotImplementedError
@@ -173,6 +182,9 @@ class _ArrayLike(Producer):
 
 
 class MapFunction(Producer):
+    def identity(self) -> Hashable:
+        return id(self)  # the function may be random, so two calls of `map` never make a tie
+
     def blocks(self, arrays: list[Array]) -> Iterator[Tensor]:
         with naming(self.name):
             value = self.maker(arrays.pop())
@@ -185,52 +197,41 @@ class MapFunction(Producer):
         yield result
 
 
-class Produced(Derived):
+class Produced(FunctionResult):
     """A region of what a `Producer` makes from whole `inputs`. It is read within a session."""
-
-    takes_whole_inputs = True
 
     def __init__(
         self, producer: Producer, inputs: tuple[Tensor, ...] = (), region: Reindex | None = None
     ) -> None:
-        self._region = region or Reindex.of(producer.spec.shape)
-        self._derive(Spec(producer.spec.element, self._region.shape), inputs)
+        self.region = region or Reindex.of(producer.spec.shape)
+        self._derive(Spec(producer.spec.element, self.region.shape), inputs)
         self._producer = producer
         self.inputs = inputs
         self.concurrency |= threads.USER_CODE | (0 if producer.concurrent else threads.IN_ORDER)
 
-    def recipe(self) -> Any:
-        return id(self._producer.maker), str(self._producer.spec), self._region
+    def identity(self) -> Hashable:
+        return self._producer.identity()
+
+    def whole_rows(self) -> int:
+        return self._producer.spec.shape[0] if self._producer.spec.shape else 1
 
     def reindex(self, how: Reindex) -> Tensor:
-        return Produced(self._producer, self.inputs, self._region.then(how))
+        return Produced(self._producer, self.inputs, self.region.then(how))
 
-    def steps(self, out: Array) -> Steps:
-        producer, region, session = self._producer, self._region, current_session()
-        rows = region.ranges[0] if region.ranges else range(1)
-        first = min(rows[0], rows[-1]) if rows else 0
-        cursors = session.cursors.setdefault(producer, [])
-        usable = [cursor for cursor in cursors if cursor.first_row <= first]
-        cursor = max(usable, key=lambda cursor: cursor.first_row, default=None)
-        if cursor is None:
-            arrays = []
-            for tensor in self.inputs:
-                if tensor.nodes <= FEW_NODES:
-                    arrays.append(loading.read(tensor))
-                else:
+    def start(self, session: Session) -> Start:
+        producer, arrays = self._producer, []
+        for tensor in self.inputs:
+            if tensor.nodes <= FEW_NODES or not producer.holds_inputs:
+                arrays.append(producer.read(tensor))
+            else:  # a long chain of functions must not recurse
+                with user_code.session([tensor]):
                     arrays.append((yield tensor, np.empty(tensor.shape, tensor.dtype)))
-                if arrays[-1].flags.writeable and not arrays[-1].flags.owndata:
-                    # Or a function that works in place would change its own source.
-                    arrays[-1] = arrays[-1].copy()
-            if not producer.concurrent:
-                session.take_turn(producer.name)
-            cursor = Cursor(self._blocks(arrays))
-            cursors.append(cursor)
-        if out.size:
-            cursor.read_into(out, region)
-        if out.size == producer.spec.size:
-            cursors.remove(cursor)
-            cursor.finish()
+            if arrays[-1].flags.writeable and not arrays[-1].flags.owndata:
+                # Or a function that works in place would change its own source.
+                arrays[-1] = arrays[-1].copy()
+        if not producer.concurrent:
+            session.take_turn(producer.name)
+        return self._blocks(arrays)
 
     def _blocks(self, arrays: list[Array]) -> Iterator[Tensor]:
         yield from self._producer.blocks(arrays)

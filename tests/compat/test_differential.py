@@ -299,7 +299,7 @@ def test_negative_slice_bounds_give_values(path, index):
 def test_advice_is_for_a_caller_of_the_drop_in(path, monkeypatch):
     from tensorkeep.compat.numpy import load, save_file
 
-    with pytest.raises(compat.SafetensorError, match=r"Use tensorkeep\.load\(path, strict=False"):
+    with pytest.raises(compat.SafetensorError, match=r"Use tensorkeep\.load\(path, repair=True"):
         load(tk.dumps({"w": W}) + b"x")
     with pytest.raises(compat.SafetensorError, match=r"Name a file in it: "):
         save_file({"w": W}, path.parent)

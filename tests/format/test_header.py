@@ -125,7 +125,7 @@ def test_a_partial_overlap_is_never_read(second):
 
 def test_a_gap_needs_strict_false():
     data = file_of({"w": entry(8, 32)}, bytes(8) + W.tobytes())
-    with pytest.raises(tk.FormatError, match=r"gap of 8 unused bytes before 'w'.*strict=False"):
+    with pytest.raises(tk.FormatError, match=r"gap of 8 unused bytes before 'w'.*repair=True"):
         tk.loads(data)
     assert_same(tk.loads(data, strict=False), {"w": W})
 

@@ -50,12 +50,20 @@ def test_tree_version_2_opens():
 
 def test_records_are_written_as_the_docs_describe():
     data = tk.dumps({"w": W, "t": W, "v": W[::-1, 1]}, dedup="views", checksums=True)
-    assert {key: json.loads(text) for key, text in header_of(data)["__metadata__"].items()} == {
+    texts = header_of(data)["__metadata__"]
+    covered = {
+        "tensorkeep.aliases": hashlib.sha256(texts["tensorkeep.aliases"].encode()).hexdigest()
+    }
+    assert {key: json.loads(text) for key, text in texts.items()} == {
         "tensorkeep.aliases": {
             "version": 1,
             "aliases": {"t": "w", **view(offset=4, shape=[2], strides=[-3])},
         },
-        "tensorkeep.checksums": {"version": 1, "sha256": {"w": hashlib.sha256(W).hexdigest()}},
+        "tensorkeep.checksums": {
+            "version": 1,
+            "sha256": {"w": hashlib.sha256(W).hexdigest()},
+            "records": covered,
+        },
     }
 
 
@@ -112,3 +120,10 @@ def test_a_bad_tree_is_refused(root):
     with pytest.raises(tk.FormatError, match="tree"):
         tk.load_tree(data)
     assert not tk.verify(data).ok
+
+
+def test_the_optional_fields_are_read_from_a_stored_file():
+    data = (DATA / "optional-fields.safetensors").read_bytes()
+    assert tk.restore({"w": -W, "step": 0}, data, verify=True)[0]["step"] == 500
+    assert tk.restore({"w": -W}, data)[1].unused == []
+    assert not tk.verify(data.replace(b",500]", b",501]")).ok

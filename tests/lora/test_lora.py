@@ -200,3 +200,10 @@ def test_a_config_that_changes_the_meaning_is_refused(tmp_path, setting):
     (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 1} | setting))
     with pytest.raises(tk.Error, match=next(iter(setting)).replace("r", "r(ank)?", "r" in setting)):
         lora(tmp_path)
+
+
+def test_a_bias_is_scaled_as_its_weight_is():
+    adapter = PAIR | {"m.lora_B.bias": np.array([1, 2], "f4"), "m.alpha": np.array(3.0)}
+    merged = tk.open({"m.weight": W, "m.bias": np.ones(2, "f4")}).adapt(lora(adapter, scale=0.5))
+    assert merged["m.bias"].tolist() == [2.5, 4]
+    assert merged["m.weight"].tolist() == [[0, 2.5, 5], [3, 7, 11]]

@@ -207,6 +207,6 @@ def test_metadata_that_is_not_text_needs_strict_false():
         b'{"__metadata__":{"n":10,"l":[null]},"w":{"dtype":"U8","shape":[],"data_offsets":[0,1]}}'
     )
     data = len(header).to_bytes(8, "little") + header + b"\7"
-    with pytest.raises(tk.FormatError, match="strict=False"):
+    with pytest.raises(tk.FormatError, match="repair=True"):
         tk.open(data)
     assert tk.open(data, strict=False).metadata == {"n": "10", "l": "[null]"}

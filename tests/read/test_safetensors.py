@@ -57,14 +57,14 @@ def test_a_mistaken_file_is_named_for_what_it_is(data, message, path, mode):
     ],
 )
 def test_a_sloppy_file_needs_strict_false(data, cause):
-    with pytest.raises(tk.FormatError, match=f"{cause}.*strict=False"):
+    with pytest.raises(tk.FormatError, match=f"{cause}.*repair=True"):
         tk.loads(data)
     assert_same(tk.loads(data, strict=False), {"w": W})
 
 
 def test_a_shared_range_is_a_tie_when_not_strict(path, mode):
     path.write_bytes(file_of({"w": entry(), "tied": entry()}, W.tobytes()))
-    with pytest.raises(tk.FormatError, match=r"share one range.*strict=False"):
+    with pytest.raises(tk.FormatError, match=r"share one range.*repair=True"):
         tk.load(path)
     arrays = tk.load(path, strict=False, mode=mode)
     assert_same(arrays, {"w": W, "tied": W})

@@ -130,14 +130,13 @@ def test_resharding_in_place_keeps_what_the_index_omits(folder):
 
 def test_a_sloppy_index_needs_strict_false(folder):
     write_index(folder, {"w": ONE, "b": TWO, "absent": TWO})
-    with pytest.raises(tk.FormatError, match=r"'absent'.*strict=False"):
+    with pytest.raises(tk.FormatError, match=r"'absent'.*repair=True"):
         tk.open(folder)
     assert_same(tk.load(folder, strict=False), EXPECTED)
     tk.save({"a": W, "w": W + 1}, folder / ONE)
     write_index(folder, {"a": ONE, "b": TWO})
-    with pytest.raises(tk.FormatError, match=r"Both .* hold tensor 'w'.*strict=False"):
-        tk.open(folder)
-    assert sorted(tk.open(folder, strict=False)) == ["a", "b", "extra"]
+    with pytest.warns(UserWarning, match="each hold the tensors 'w'"):
+        assert sorted(tk.open(folder)) == ["a", "b", "extra"]
 
 
 def test_an_index_left_from_another_build_names_the_shards_that_are_there(folder):

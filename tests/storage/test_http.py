@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -196,6 +197,7 @@ def test_gcs_takes_names_with_brackets_and_reads_one_generation(gcsfs, monkeypat
         tk.save(tensors, url, max_shard_size=24, **options)
         assert not [path for _, path in server.log if "rewriteTo" in path]
         checkpoint = tk.open(url, **options)
+        time.sleep(0.5)  # gcsfs looks a name up in two ways at once, and waits for only one
         server.reset()
         assert_same(tk.load(checkpoint), tensors)
         assert len(server.log) == 2
@@ -233,3 +235,12 @@ def test_a_sharded_save_to_the_hub_is_one_commit(hub, fsspec, tmp_path, monkeypa
         run_python(code)
     assert len([path for _, path in server.log if "/commit/" in path]) == 6
     assert len(server.files) == 5
+
+
+@pytest.mark.parametrize("shift", [-4, 4])
+def test_an_answer_with_another_range_is_refused(web, shift):
+    web.files["m"] = tk.dumps(LAYERS)
+    checkpoint = tk.open(f"{web.url}/m")
+    web.shift = shift
+    with pytest.raises(tk.UnsupportedError, match="cannot be read in parts"):
+        checkpoint["l.50"]

@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import sys
 import zipfile
 
 import forge
@@ -15,18 +14,7 @@ from tensorkeep.checkpoint import contents_of
 from tensorkeep.storage import source as sources
 from tensorkeep.storage import threads
 
-
-@pytest.fixture(autouse=True)
-def tiny_chunks(monkeypatch):
-    """So that a tensor of a few dozen values takes many jobs, on several threads."""
-    import tensorkeep.write.save  # noqa: F401
-
-    for name, module in list(sys.modules.items()):
-        if name.startswith("tensorkeep.") and hasattr(module, "CHUNK_BYTES"):
-            monkeypatch.setattr(module, "CHUNK_BYTES", 96)
-    monkeypatch.setattr(sources.Source, "gap", 8)
-    monkeypatch.setattr(sys.modules["tensorkeep.tensor.derived"], "_LEAST_OF_EACH_TILE", 1)
-    monkeypatch.setattr(threads, "cores", lambda: 3)
+pytestmark = pytest.mark.usefixtures("tiny_chunks")
 
 
 class Distant(sources.Buffer):

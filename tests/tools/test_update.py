@@ -1,9 +1,11 @@
+import itertools
 import json
 import os
+import sys
 
 import numpy as np
 import pytest
-from support import W, assert_same, posix_only
+from support import W, assert_same, header_of, posix_only
 
 import tensorkeep as tk
 
@@ -106,3 +108,134 @@ def test_in_place_spares_a_shared_cache(path, link):
     tk.update(path, {"w": -W})
     assert_same(tk.load(blob), {"w": W})
     assert_same(tk.load(path), {"w": -W})
+
+
+def stored_names(dest):
+    files = sorted(dest.glob("*.safetensors")) if dest.is_dir() else [dest]
+    return [sorted(header_of(file.read_bytes()).keys() - {"__metadata__"}) for file in files]
+
+
+def test_a_stored_name_stays_stored_unless_dedup_says_otherwise(path):
+    tk.save({"a": W, "b": -W, "c": W + 1}, path)
+    assert tk.update(path, {"new": W, "a": W, "b": W}).aliases == {"new": "a"}
+    assert stored_names(path) == [["a", "b", "c"]]
+    assert tk.update(path, {"b": W, "a": W}, dedup="tied").aliases == {"b": "a"}
+    assert stored_names(path) == [["a", "c", "new"]]
+    assert tk.update(path, {}, dedup="none").aliases == {}
+    assert stored_names(path) == [["a", "b", "c", "new"]]
+    assert tk.update(path, {}).files == []
+
+
+def test_views_outlive_their_base(path):
+    base = W + 1
+    tk.save({"base": base, "row": base[1], "column": base[:, 2], "w": W}, path, dedup="views")
+    assert tk.update(path, {"w": -W}).aliases == {"row": "base", "column": "base"}
+    assert tk.update(path, {}, drop=["base"]).aliases == {}
+    assert_same(tk.load(path), {"row": base[1], "column": base[:, 2], "w": -W})
+
+
+def test_new_tensors_go_into_shards_of_the_size_that_the_others_have(tmp_path, reference):
+    old = {"big": np.zeros(99), "a": W, "b": -W, "c": W + 1}
+    tk.save(old, tmp_path, max_shard_size=48, checksums=True, metadata={"k": "v"})
+    new = {f"n{i}": W * i for i in range(4)}
+    tk.update(tmp_path, new | {"tied": new["n3"]})
+    assert stored_names(tmp_path) == [["big"], ["a", "b"], ["c", "n0"], ["n1", "n2"], ["n3"]]
+    for name, file in json.loads((tmp_path / INDEX).read_text())["weight_map"].items():
+        assert_same(reference.load_file(tmp_path / file)[name], (old | new)[name])
+        assert tk.open(tmp_path / file).metadata == {"k": "v"}
+    assert tk.verify(tmp_path) == tk.Verification([], 9)
+    assert len(tk.update(tmp_path, {"large": np.ones(9)}).files) == 2
+    assert stored_names(tmp_path)[-2:] == [["n3"], ["large"]]
+    tk.save(old, tmp_path, max_shard_size="1GB")
+    assert os.listdir(tmp_path) == ["model.safetensors"]
+
+
+def test_a_new_name_takes_its_place_in_the_tree(path):
+    tk.save_tree({"model": {"a.w": W}, "layers": [{"w": W}, W], "state": {}, "step": 1}, path)
+    names = ["model.b.w", "layers.2.w", "layers.0.b", "ema.net.w", "state.0.m"]
+    tk.update(path, dict.fromkeys(names, W), drop=["layers.1"])
+    expected = {
+        "model": {"a.w": W, "b.w": W},
+        "layers": [{"w": W, "b": W}, None, {"w": W}],
+        "state": {0: {"m": W}},
+        "step": 1,
+        "ema": {"net": {"w": W}},
+    }
+    assert repr(tk.load_tree(path, mode="copy")) == repr(expected)
+    tk.update(path, {"layers.1": -W})
+    assert_same(tk.load_tree(path, mode="copy")["layers"][1], -W)
+    for taken in ("step", "layers"):
+        with pytest.raises(ValueError, match="no free place"):
+            tk.update(path, {taken: W})
+
+
+def test_the_tree_moves_on_when_its_shard_is_emptied(tmp_path):
+    tk.save_tree({"a": W, "b": -W, "c": W + 1, "step": 3}, tmp_path, max_shard_size=24)
+    tk.update(tmp_path, {}, drop=["a"])
+    tk.update(tmp_path, {"c": W}, drop=["b"])
+    assert repr(tk.load_tree(tmp_path, mode="copy")) == repr({"c": W, "step": 3})
+    with pytest.raises(ValueError, match="plain values would be lost"):
+        tk.update(tmp_path, {}, drop=["c"])
+
+
+def test_the_index_keeps_its_totals_true_and_its_unlisted_names_unlisted(tmp_path):
+    tk.save({"a": W, "extra": W[0]}, tmp_path / "1.safetensors")
+    tk.save({"b": W, "spare": W[1]}, tmp_path / "2.safetensors")
+    homes = {"a": "1.safetensors", "b": "2.safetensors"}
+    fields = {"weight_map": homes, "metadata": {"total_parameters": 12}}
+    (tmp_path / INDEX).write_text(json.dumps(fields))
+    tk.update(tmp_path, {"a": np.ones(5)}, drop=["b"])
+    assert json.loads((tmp_path / INDEX).read_text()) == {
+        "weight_map": {"a": "1.safetensors", "spare": "2.safetensors"},
+        "metadata": {"total_parameters": 8, "total_size": 52},
+    }
+    assert_same(tk.load(tmp_path), {"a": np.ones(5), "extra": W[0], "spare": W[1]})
+
+
+@pytest.mark.parametrize("options", [{}, {"durable": True}, {"in_place": True}])
+@pytest.mark.parametrize("size", [None, 24])
+def test_a_save_that_lands_during_an_update_stays(tmp_path, size, options):
+    file = tk.save({"w": W, "b": -W}, dest := tmp_path / "m", max_shard_size=size).files[0]
+    theirs = {"w": W * 5, "b": W * 6} if size is None else {"w": W * 5}
+    late = tk.Lazy("float32", (2, 3), lambda: tk.save(theirs, file) and W * 2)
+    with pytest.raises(tk.Error, match=r"replaced while|has changed"):
+        tk.update(dest, {"w": late}, **options)
+    assert_same(tk.load(dest), {"b": -W} | theirs)
+
+
+def test_a_save_that_lands_during_set_metadata_stays(path):
+    tk.save({"w": W}, path)
+    with pytest.raises(tk.Error, match="replaced while"):
+        tk.set_metadata(path, {"k": "v"}, progress=lambda a, b: a < b or tk.save({"w": -W}, path))
+    assert_same(tk.load(path), {"w": -W})
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("size", [None, 24])
+def test_only_a_durable_update_syncs(tmp_path, monkeypatch, in_place, size):
+    file = tk.save({"w": W, "b": -W}, dest := tmp_path / "m", max_shard_size=size).files[0]
+    synced = []
+    monkeypatch.setattr("tensorkeep.storage.kernel.sync", lambda fd: synced.append(os.fstat(fd)))
+    tk.update(dest, {"w": W * 2}, in_place=in_place)
+    assert not synced
+    tk.update(dest, {"w": W * 3}, in_place=in_place, durable=True)
+    assert any(os.path.samestat(own, os.stat(file)) for own in synced)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_the_work_grows_in_step_with_names_ties_and_shards(tmp_path, in_place):
+    def lines_run(count):
+        arrays = {f"m.{i}.w": np.full(2, i) for i in range(count)}
+        ties = {f"t{i}": array for i, array in enumerate(list(arrays.values())[::2])}
+        tk.save_tree(arrays | ties, dest := tmp_path / str(count), max_shard_size=128)
+        new = {name: -arrays[name] for name in list(arrays)[1::2]}
+        new |= {} if in_place else {f"new.{i}": np.ones(2) for i in range(count)}
+        lines, old = itertools.count(), sys.gettrace()
+        sys.settrace(trace := lambda *_: (next(lines), trace)[1])
+        try:
+            tk.update(dest, new, in_place=in_place, threads=1)
+        finally:
+            sys.settrace(old)
+        return next(lines)
+
+    assert lines_run(512) < 4.4 * lines_run(128)

@@ -1,10 +1,16 @@
 import gc
 import io
+import os
+import pickle
+import signal
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from linecache import getline
 
 import numpy as np
 import pytest
-from support import W, assert_same
+from support import W, assert_same, posix_only, run_python
 
 import tensorkeep as tk
 
@@ -40,7 +46,8 @@ def test_the_next_save_waits_and_reuses_the_memory(tmp_path, monkeypatch):
         for step in range(4):
             state["w"][:] = state["step"] = step
             saver.save_tree(state, str(step), max_shard_size="1MB")
-            memories.add(saver._memory.ctypes.data)
+            saver.wait()
+            memories.add(saver._spare[0].ctypes.data)
         monkeypatch.chdir("/")
     assert len(memories) == 1 and set(threading.enumerate()) <= before
     for step in range(4):
@@ -54,7 +61,7 @@ def test_a_failure_is_never_lost(path, how):
     failure = saver.save({"w": W}, path.parent / "absent" / "m").exception()
     assert isinstance(failure, FileNotFoundError)
     if how == "dropped":
-        saver._thread.join()
+        saver._saves[0].thread.join()
         with pytest.warns(RuntimeWarning, match="failed"):
             del saver, failure
             gc.collect()
@@ -79,3 +86,176 @@ def test_a_wrong_argument_raises_at_once(path):
                 tk.open(tk.dumps({"w": W}, checksums=True)[:-1] + b"\0"), path, checksums=True
             )
     assert not path.exists()
+
+
+def test_the_call_after_a_failure_is_saved_and_the_error_says_so(path):
+    with tk.BackgroundSaver() as saver:
+        saver.save({"w": W}, path.parent / "absent" / "m")
+        with pytest.raises(FileNotFoundError) as caught:
+            saver.save({"w": -W}, path)
+        assert "earlier background save" in caught.value.__notes__[0]
+        assert "started all the same" in caught.value.__notes__[0]
+        saver.save({"w": W}, path.parent / "absent" / "m")
+        with pytest.raises(FileNotFoundError) as caught:
+            saver.save({"w": W}, stream := io.BytesIO())
+        assert "not started" in caught.value.__notes__[0]
+    assert_same(tk.load(path), {"w": -W})
+    assert not stream.getvalue()
+
+
+def test_a_failure_after_the_saver_is_dropped_still_warns():
+    class Failing(Gated):
+        def write(self, data):
+            super().write(data)
+            raise OSError("full")
+
+    before = set(threading.enumerate())
+    tk.BackgroundSaver().save({"w": W}, file := Failing())
+    with pytest.warns(RuntimeWarning, match="full"):
+        file.gate.set()
+        for thread in set(threading.enumerate()) - before:
+            thread.join()
+        del thread
+        gc.collect()
+
+
+def test_a_save_waits_for_the_one_before_it():
+    with tk.BackgroundSaver() as saver:
+        first = saver.save({"w": W}, file := Gated())
+        (timer := threading.Timer(0.2, file.gate.set)).start()
+        saver.save({"w": W}, io.BytesIO())
+        assert first.done()
+    timer.join()
+
+
+@pytest.mark.parametrize("hook", ["done", "progress"])
+def test_a_callback_may_save(tmp_path, hook):
+    before, once = set(threading.enumerate()), [None]
+
+    def again(*_):
+        while once:
+            once.pop()
+            saver.save({"w": -W}, tmp_path / "again")
+
+    with tk.BackgroundSaver() as saver:
+        future = saver.save(
+            {"w": W}, file := Gated(), progress=again if hook == "progress" else None
+        )
+        if hook == "done":
+            future.add_done_callback(again)
+        file.gate.set()
+        saver.save({"w": W * 2}, tmp_path / "next")
+    assert set(threading.enumerate()) <= before
+    assert_same(tk.loads(file.getvalue()), {"w": W})
+    assert_same(tk.load(tmp_path / "again"), {"w": -W})
+    assert_same(tk.load(tmp_path / "next"), {"w": W * 2})
+
+
+@pytest.mark.parametrize("how", ["interrupts", "saves"])
+def test_a_signal_at_any_line_mixes_no_steps_and_loses_no_accepted_save(how):
+    """A trace function stands for the handler, which also runs between any two lines."""
+    import sys
+
+    turn = 0
+    while (turn := turn + 1) < 1000:
+        state, files, accepted, lines = {"a": np.zeros(99), "b": np.zeros(99)}, {}, [], [0]
+        saver = tk.BackgroundSaver()
+
+        def save(name, saver=saver, state=state, files=files, accepted=accepted):
+            files[name] = io.BytesIO(), state["a"][0]
+            saver.save(state, files[name][0], progress=lambda *_: time.sleep(0.001))
+            accepted.append(name)
+
+        def trace(frame, event, _, lines=lines, turn=turn, save=save):
+            if not frame.f_code.co_filename.endswith("background.py"):
+                return None
+            # Python itself lets no signal in between a with block's end and its __exit__.
+            if event == "line" and "with " not in getline(frame.f_code.co_filename, frame.f_lineno):
+                lines[0] += 1
+                if lines[0] == turn and how == "interrupts":
+                    raise KeyboardInterrupt
+                if lines[0] == turn:
+                    save("handler")
+            return trace
+
+        save("first")
+        state["a"][:] = state["b"][:] = 1
+        old = sys.gettrace()
+        try:
+            sys.settrace(trace)
+            save("second")
+            saver.wait()
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(old)
+        state["a"][:] = state["b"][:] = 2
+        save("last")
+        saver.wait()
+        for name, (file, step) in files.items():
+            if name in accepted or file.getvalue():
+                assert_same(tk.loads(file.getvalue()), dict.fromkeys("ab", np.full(99, step)))
+        if lines[0] < turn:
+            break
+    assert 40 < turn < 1000
+
+
+@posix_only
+def test_ctrl_c_while_waiting_leaves_the_running_save_its_memory():
+    state = {"w": np.zeros(99)}
+    with tk.BackgroundSaver() as saver:
+        saver.save(state, file := Gated())
+        state["w"][:] = 1
+        old = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                (timer := threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT])).start()
+                saver.wait()
+        finally:
+            signal.signal(signal.SIGINT, old)
+        (opener := threading.Timer(0.2, file.gate.set)).start()
+        saver.save(state, io.BytesIO())
+    timer.join(), opener.join()
+    assert not tk.loads(file.getvalue())["w"].any()
+
+
+def test_saves_at_exit_are_written(tmp_path):
+    code = """
+        import atexit, sys, time, numpy as np, tensorkeep as tk
+        from concurrent.futures import ThreadPoolExecutor
+        saver, slow = tk.BackgroundSaver(), lambda *_: time.sleep(0.1)
+        tensors = {"a": np.ones(9), "b": np.ones(9)}
+        options = {"max_shard_size": 72, "progress": slow, "executor": ThreadPoolExecutor()}
+        atexit.register(saver.save, tensors, sys.argv[1] + "/hook", **options)
+        saver.save(tensors, sys.argv[1] + "/running", **options)
+    """
+    run_python(code, tmp_path)
+    for name in ("hook", "running"):
+        assert_same(tk.load(tmp_path / name), dict.fromkeys("ab", np.ones(9)))
+
+
+def test_each_shards_task_carries_only_that_shard(tmp_path):
+    sent = []
+
+    class Measuring(ThreadPoolExecutor):
+        def submit(self, *task):
+            sent.append(len(pickle.dumps(task)))
+            return super().submit(*task)
+
+    tensors = {str(i): np.full(10_000, i, "u1") for i in range(8)}
+    with Measuring() as executor, tk.BackgroundSaver() as saver:
+        saver.save(tensors, tmp_path, max_shard_size=10_000, executor=executor)
+    assert len(sent) == 8 and max(sent) < 15_000
+    assert_same(tk.load(tmp_path), tensors)
+
+
+def test_the_snapshot_and_the_write_keep_to_the_threads_asked_for(tmp_path, tiny_chunks):
+    seen = set()
+    array = np.arange(999.0)
+    source = tk.combine(
+        lambda x: seen.add(threading.get_ident()) or time.sleep(0.001) or x, {"w": array}
+    )
+    for given, options in [(source, {"threads": 1}), (tk.open(source, threads=1), {})]:
+        with tk.BackgroundSaver() as saver:
+            saver.save(given, tmp_path / "m", **options)
+    assert seen == {threading.get_ident()}

@@ -88,11 +88,12 @@ def test_any_root_round_trips(tree, path):
     assert repr(tk.load_tree(path)) == repr(tree)
 
 
-def test_the_record_follows_an_untransformed_checkpoint_only(path):
+def test_the_record_follows_a_checkpoint(path):
     tk.save_tree({"layers": (W,), "step": 1}, path)
     tk.set_metadata(path, {"a": "1"})
     assert tk.load_tree(tk.dumps(tk.open(path), metadata={}))["step"] == 1
-    assert repr(tk.load_tree(tk.dumps(tk.open(path).rename(("layers", "l"))))) == repr({"l": [W]})
+    renamed = tk.dumps(tk.open(path).rename(("layers", "l")))
+    assert repr(tk.load_tree(renamed)) == repr({"l": (W,), "step": 1})
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,60 @@ def save_and_load(folder, rank, mesh):
         torch.save({"w": ours["rows"]}, folder / "piece.pt")
 
 
+def option_pairs(folder, rank, mesh):
+    import option_pairs as pairs
+    import safetensors.numpy
+    from support import shrink_chunks
+
+    shrink_chunks(pytest.MonkeyPatch())
+    for number, case in enumerate(pairs.cases(2, store=[False])):
+        os.makedirs(own := folder / f"{number}-{rank}")
+        model = pairs.Model(case)
+        source = pairs.source_of(case, model, own)
+        if case.transform is None:
+            a = distribute_tensor(torch.from_numpy(model.arrays[pairs.A]), mesh, [Shard(1)])
+            (source["net"] if case.tree else source)["a.weight" if case.tree else pairs.A] = a
+        save = tk.save_tree if case.tree and not case.transform else tk.save
+        options = pairs.options_of(case, model)
+        if case.transform is None and not case.metadata:
+            case.metadata, options["metadata"] = True, pairs.METADATA  # or torch's would be added
+        save(source, folder / str(number), group=dist.group.WORLD, **options)
+        pairs.judge(folder / str(number), case, model, safetensors.numpy)
+
+
+def disagreements(folder, rank, mesh):
+    group, ones = dist.group.WORLD, {"a": torch.ones(4), "b": torch.ones(4)}
+    replicas = DTensor.from_local(
+        torch.full([2], float(rank)), mesh, [Replicate()], run_check=False
+    )
+    drawn = tk.Lazy("int64", (), lambda: np.int64(rank))
+    out = folder / "out"
+    for tensors, dest, options, message in [
+        (ones, folder / f"out{rank}", {}, "destinations.*out0.*out1"),
+        (ones, out, {"stem": f"s{rank}"}, "destinations"),
+        (ones, out, {"max_shard_size": [16, "a lot"][rank]}, "positive size"),
+        (ones, [out, None][rank], {}, "destination is a path"),
+        (ones, out, {"threads": 1 - rank}, "at least 1"),
+        ({"r": replicas}, out, {}, "replicas of tensor 'r'"),
+        (ones | {"drawn": drawn}, out, {}, "differ in 'drawn'"),
+        (ones, "memory://own", {"max_shard_size": 16}, "1 of the 2 files.*share"),
+    ]:
+        for save in (tk.save, tk.save_tree):
+            with pytest.raises(Exception, match=message):
+                save(tensors, dest, group=group, **options)
+    with pytest.raises(Exception, match="'checksum'"):
+        tk.save_tree(ones, out, group=group, **({"checksum": True} if rank else {}))
+    assert not list(folder.glob("out*")) and not list(folder.glob(".tensorkeep*"))
+    dist.barrier()
+    os.chdir(folder)
+    tk.save(ones, [out, "./out"][rank], group=group)
+
+
+def pairs_and_disagreements(*arguments):
+    option_pairs(*arguments)
+    disagreements(*arguments)
+
+
 def two_axes(folder, rank, _):
     mesh, whole = make_mesh("cpu", (2, 2)), torch.arange(120.0).reshape(8, 15)
     placements = [

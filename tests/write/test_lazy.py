@@ -4,10 +4,11 @@ import itertools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from support import DTYPES, Unseekable, W, assert_same, random_array
+from support import DTYPES, Unseekable, W, assert_same, posix_only, random_array, run_python
 
 import tensorkeep as tk
 
@@ -207,3 +208,69 @@ def test_a_writer_that_is_dropped_unclosed_warns(path):
         tk.Writer(path).add("w", W)
         gc.collect()
     assert not os.listdir(path.parent)
+
+
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+@pytest.mark.parametrize("kind", ["file", "shards", "stream"])
+def test_a_failed_close_can_be_tried_again(tmp_path, monkeypatch, kind, error):
+    dest = io.BytesIO(b"before") if kind == "stream" else tmp_path / "m"
+    if kind == "stream":
+        dest.seek(0, 2)
+    with monkeypatch.context() as patch, pytest.raises(error) as caught:  # noqa: SIM117
+        with tk.Writer(dest, max_shard_size=24 if kind == "shards" else None) as writer:
+            writer.add("a", W)
+            patch.setattr("tensorkeep.write.emit.IntoSink.put", Mock(side_effect=error))
+    assert "close() to try again" in caught.value.__notes__[0]
+    writer.add("b", -W)
+    writer.close()
+    assert_same(tk.load(dest.getvalue()[6:] if kind == "stream" else dest), {"a": W, "b": -W})
+
+
+def test_a_stream_that_cannot_seek_is_not_written_twice(monkeypatch):
+    writer = tk.Writer(Unseekable())
+    writer.add("a", W)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
+        patch.setattr("tensorkeep.write.emit.IntoSink.put", Mock(side_effect=OSError("full")))
+        writer.close()
+    with pytest.raises(OSError, match="cannot seek"):
+        writer.close()
+    writer.__exit__(OSError)
+
+
+def test_a_writer_refuses_early_what_close_would(fsspec, monkeypatch, path):
+    tk.save({"w": W}, "memory://early/folder/file")
+    with pytest.raises(IsADirectoryError):
+        tk.Writer("memory://early/folder")
+    with pytest.raises(NotADirectoryError):
+        tk.Writer("memory://early/folder/file", max_shard_size=99)
+    monkeypatch.setattr("tensorkeep.format.limits.HEADER_BYTES", 1000)
+    with tk.Writer(path) as writer:
+        writer.add("a" * 500, W)
+        with pytest.raises(ValueError, match="add the rest to another"):
+            writer.add("b" * 500, W)
+    assert len(tk.open(path)) == 1
+
+
+@posix_only
+def test_a_forked_child_goes_on_with_a_writer_of_its_own(tmp_path):
+    code = """
+        import os, sys, warnings, numpy as np, tensorkeep as tk
+        writer = tk.Writer(sys.argv[1])
+        writer.add("both", np.zeros(9))
+        waiting, go = os.pipe()
+        if not os.fork():
+            os.read(waiting, 1)
+            with warnings.catch_warnings(record=True) as seen:
+                writer.add("child", np.full(9, 2.0))
+            print(seen[0].message, flush=True)
+            writer.close()
+            os.rename(sys.argv[1], sys.argv[1] + "-child")
+            os._exit(0)
+        writer.add("parent", np.ones(9))
+        os.write(go, b"!")
+        os.wait()
+        writer.close()
+    """
+    assert "before a fork" in run_python(code, tmp_path / "m")
+    assert_same(tk.load(tmp_path / "m"), {"both": np.zeros(9), "parent": np.ones(9)})
+    assert_same(tk.load(tmp_path / "m-child"), {"both": np.zeros(9), "child": np.full(9, 2.0)})

@@ -21,9 +21,9 @@ def launch(job, ranks, folder):
     command = [
         [sys.executable, WORKER, job, str(rank), str(ranks), folder] for rank in range(ranks)
     ]
-    processes = [
-        subprocess.Popen(own, env=os.environ | {"OMP_NUM_THREADS": "1"}) for own in command
-    ]
+    paths = [str(WORKER.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    settings = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(paths)}
+    processes = [subprocess.Popen(own, env=os.environ | settings) for own in command]
     try:
         assert [process.wait(300) for process in processes] == [0] * ranks
     finally:
@@ -49,6 +49,13 @@ def whole(worker):
 
 def test_three_ranks_save_what_one_process_would(saved, worker):
     assert_same(tk.load(saved / "many", verify=True), worker["whole_tensors"]())
+
+
+def test_two_ranks_take_every_pair_of_options_and_all_raise_if_they_disagree(
+    torch, reference, fsspec, tmp_path
+):
+    launch("pairs_and_disagreements", 2, tmp_path)
+    assert list(tk.open(tmp_path / "out")) == ["a", "b"]
 
 
 def test_a_mesh_of_two_axes(torch, tmp_path):

@@ -11,7 +11,7 @@ import pytest
 from support import W, assert_same, header_of, posix_only, run_python
 
 import tensorkeep as tk
-from tensorkeep.write.plan import shard_bytes
+from tensorkeep.write.settings import shard_bytes
 
 INDEX = "model.safetensors.index.json"
 
@@ -192,8 +192,10 @@ def test_diffusers_reads_what_was_saved_into_its_folder(torch, diffusers, tmp_pa
     original = diffusers.AutoencoderKL(block_out_channels=(32,))
     original.save_pretrained(tmp_path)
     doubled = tk.open(tmp_path).map(lambda array: array * 2)
-    with pytest.raises(ValueError, match="stem='diffusion_pytorch_model'"):
-        tk.save(doubled, tmp_path, max_shard_size="100KB")
+    with pytest.warns(UserWarning, match="stem='diffusion_pytorch_model'"):
+        beside = tk.save(doubled, tmp_path, max_shard_size="100KB")
+    for file in beside.files:
+        os.remove(file)
     for variant in (None, "fp16"):
         tk.save(
             doubled,

@@ -6,6 +6,7 @@ import argparse
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -16,14 +17,15 @@ from tensorkeep.cli import sources
 from tensorkeep.cli.side_files import SideFiles
 from tensorkeep.cli.terminal import progress_bar, say, say_table
 from tensorkeep.display.outline import counted, human_size
-from tensorkeep.errors import listed, redacted
+from tensorkeep.errors import listed, redacted, redirecting
 from tensorkeep.format import dtypes, index, skeleton
 from tensorkeep.format.dtypes import Array
 from tensorkeep.lora.placing import HEAD, untied
 from tensorkeep.storage import atomic
 from tensorkeep.storage.local import locate
 from tensorkeep.storage.location import Location
-from tensorkeep.write.plan import plan, shard_bytes
+from tensorkeep.write.plan import plan
+from tensorkeep.write.settings import settings_of, shard_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -130,19 +132,24 @@ def run(args: argparse.Namespace) -> int:
         _refuse_overwrite(args.dest, naming)
     opened = sources.open_all(args.sources, args)
     merged = _joined(opened, args)
-    adapted = merged.adapt(*[_lora(argument) for argument in args.lora])
+    adapted = merged.adapt(*[_lora(argument, args.repair) for argument in args.lora])
     result = _transformed(adapted, args)
     folder = locate(args.dest) if naming else locate(args.dest).parent()
     side_files = _side_files(merged, adapted, folder, args) if args.copy_files else None
+    kept = contents_of(result).nesting
+    if not (kept and kept.record):
+        warnings.filterwarnings("ignore", "The plain values")  # they are listed below
     if args.dry_run:
-        plan(result, None, args.dedup, args.checksums, shard_size)  # fails where the save would
+        settings = settings_of(
+            dedup=args.dedup, checksums=args.checksums, max_shard_size=shard_size
+        )
+        plan(result, settings)  # fails where the save would
         _list_changes(merged, result)
     else:
         _write(result, shard_size, args)
         if side_files:
             side_files.copy_to(folder)
             say(f"Carried along: {listed(side_files.names)}.")
-    kept = contents_of(result).nesting
     for name, checkpoint in zip(args.sources, opened, strict=True):
         if not (kept and kept.record) and (values := _plain_values(checkpoint)):
             say(f"Left out of {redacted(name)}, as they are not tensors: {listed(values)}.")
@@ -164,11 +171,12 @@ def _mean(first: Array, *others: Array) -> Array:
     return first
 
 
-def _lora(argument: str) -> Callable[[tk.Checkpoint], tk.Checkpoint]:
+def _lora(argument: str, repair: bool) -> Callable[[tk.Checkpoint], tk.Checkpoint]:
     found = re.fullmatch(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)", argument)
-    if found is None or os.path.exists(argument):
-        return tk.adapters.lora(argument)
-    return tk.adapters.lora(found[1], scale=float(found[2]))
+    is_whole = found is None or os.path.exists(argument)
+    path, scale = (found[1], float(found[2])) if found and not is_whole else (argument, 1.0)
+    with redirecting("--stem", "That does not apply to --lora: name the adapter's file."):
+        return tk.adapters.lora(tk.open(path, repair=repair), scale=scale)
 
 
 def _side_files(

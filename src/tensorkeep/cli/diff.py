@@ -8,8 +8,16 @@ from math import prod
 
 import tensorkeep as tk
 from tensorkeep.cli import sources
-from tensorkeep.cli.terminal import SEE_JSON, json_number, progress_bar, say, say_json, say_some
-from tensorkeep.errors import redacted
+from tensorkeep.cli.terminal import (
+    SEE_JSON,
+    json_number,
+    json_values,
+    progress_bar,
+    say,
+    say_json,
+    say_some,
+)
+from tensorkeep.errors import quoted, redacted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +35,8 @@ def run(args: argparse.Namespace) -> int:
     a, b = sources.open_all([args.a, args.b], args)
     with progress_bar("comparing") as report:
         result = tk.diff(a, b, rtol=args.rtol, atol=args.atol, progress=report)
+    plain = {"plain_a": result.plain_a, "plain_b": result.plain_b}
+    names = list(result.plain_a | result.plain_b)
     if args.json:
         changed = {
             name: asdict(c) | {"max_error": json_number(c.max_error)}
@@ -38,11 +48,12 @@ def run(args: argparse.Namespace) -> int:
                 "only_a": result.only_a,
                 "only_b": result.only_b,
                 "changed": changed,
+                **({key: json_values(own) for key, own in plain.items()} if names else {}),
             }
         )
         return 0 if result.equal else 1
-    for side, names in ((args.a, result.only_a), (args.b, result.only_b)):
-        say_some([f"only in {redacted(side)}: {name}" for name in names], SEE_JSON)
+    for side, own in ((args.a, result.only_a), (args.b, result.only_b)):
+        say_some([f"only in {redacted(side)}: {name}" for name in own], SEE_JSON)
     lines = []
     for name, change in result.changed.items():
         old, new = a.infos[name], b.infos[name]
@@ -56,6 +67,10 @@ def run(args: argparse.Namespace) -> int:
             )
         lines.append(f"{name}: {'; '.join(parts)}")
     say_some(lines, SEE_JSON)
+    shown = [
+        [quoted(own[n], 60) if n in own else "(absent)" for n in names] for own in plain.values()
+    ]
+    say_some([f"value {n}: {x} -> {y}" for n, x, y in zip(names, *shown, strict=True)], SEE_JSON)
     same = len(a) - len(result.only_a) - len(result.changed)
     if result.equal:
         say(f"The tensors are equal ({same:,} compared).")

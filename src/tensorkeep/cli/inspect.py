@@ -15,6 +15,7 @@ from tensorkeep.cli.stats import Stats, measure
 from tensorkeep.cli.terminal import (
     SEE_JSON,
     glyphs,
+    json_values,
     progress_bar,
     say,
     say_json,
@@ -22,6 +23,7 @@ from tensorkeep.cli.terminal import (
     say_table,
 )
 from tensorkeep.display.outline import Node, counted, human_size, outline, runs
+from tensorkeep.errors import quoted
 
 _BAR = 20
 _STATS_HEADINGS = ["min", "max", "mean", "std", "nan", "inf", "histogram"]
@@ -86,11 +88,18 @@ def run(args: argparse.Namespace) -> int:
         for k, v in checkpoint.metadata.items()
     }
     say_some([f"metadata: {key} = {value}" for key, value in values.items()], SEE_JSON)
+    plain = _plain_values(checkpoint)
+    say_some([f"value: {name} = {quoted(value, 100)}" for name, value in plain.items()], SEE_JSON)
     say(
         root.totals()
         + (f", {counted(len(checkpoint.aliases), 'alias')}" if checkpoint.aliases else "")
     )
     return 0
+
+
+def _plain_values(checkpoint: tk.Checkpoint) -> dict[str, Any]:
+    nesting = contents_of(checkpoint).nesting
+    return nesting.plain_values() if nesting else {}
 
 
 def _measure_all(checkpoint: tk.Checkpoint) -> dict[str, Stats]:
@@ -121,6 +130,7 @@ def _as_json(checkpoint: tk.Checkpoint, stats: dict[str, Stats] | None) -> dict[
         "metadata": dict(checkpoint.metadata),
         "aliases": dict(checkpoint.aliases),
         "tensors": tensors,
+        **({"values": json_values(plain)} if (plain := _plain_values(checkpoint)) else {}),
     }
 
 

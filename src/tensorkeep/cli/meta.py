@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
+from contextlib import nullcontext
 
 import tensorkeep as tk
 from tensorkeep.cli import sources
 from tensorkeep.cli.terminal import progress_bar, say
-from tensorkeep.errors import listed, quoted
+from tensorkeep.errors import listed, quoted, redirecting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +35,9 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(
             "--set and --delete change a sound file in place. Use convert to write one first."
         )
-    metadata = dict(sources.open_all([args.source], args)[0].metadata)
+    way_out = "To change it, first write a sound copy with convert --repair."
+    with redirecting("--repair", way_out) if args.set or args.delete else nullcontext():
+        metadata = dict(sources.open_all([args.source], args)[0].metadata)
     for key in args.delete:
         if key not in metadata:
             raise KeyError(

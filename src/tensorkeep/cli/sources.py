@@ -7,9 +7,12 @@ import sys
 from typing import Any
 
 import tensorkeep as tk
+from tensorkeep.checkpoint import contents_of
 from tensorkeep.errors import listed, quoted
 from tensorkeep.read.subtree import FlatSourceError
 from tensorkeep.storage.local import locate
+from tensorkeep.transform.choice import compiled
+from tensorkeep.transform.names import matches_nothing
 
 HELP = (
     "a safetensors, PyTorch or numpy file, a shard index, a folder, a URL, or - for standard input"
@@ -38,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser, root: bool = True) -> None:
 def options(name: str, args: argparse.Namespace) -> Any:
     """--stem and --variant apply to the folders among the sources."""
     chosen = (args.stem or args.variant) and is_folder(name)
-    return {"strict": not args.repair} | (
+    return {"repair": args.repair} | (
         {"stem": args.stem, "variant": args.variant} if chosen else {}
     )
 
@@ -68,7 +71,7 @@ def open_all(names: list[str], args: argparse.Namespace) -> list[tk.Checkpoint]:
 
 def selected(checkpoint: tk.Checkpoint, patterns: list[str]) -> tk.Checkpoint:
     for pattern in patterns:
-        if not checkpoint.select(pattern):
+        if matches_nothing(contents_of(checkpoint), compiled(pattern)):
             raise ValueError(
                 f"--select {quoted(pattern)} matches no name. "
                 f"The names are {listed(checkpoint, 8)}."

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,6 +53,19 @@ def say_json(value: Any) -> None:
 def json_number(value: float | None) -> float | str | None:
     """JSON has no infinity, so that goes as a string."""
     return value if value is None or math.isfinite(value) else str(value)
+
+
+def json_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A tree's plain values for `say_json`. What JSON has no form for goes as its repr."""
+
+    def plain(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return list(map(plain, value))
+        if type(value) is float:
+            return json_number(value)
+        return value if value is None or isinstance(value, (int, str)) else repr(value)
+
+    return {name: plain(value) for name, value in values.items()}
 
 
 def say_table(

@@ -15,6 +15,9 @@ PREFIX = "tensorkeep."
 ALIASES = PREFIX + "aliases"
 CHECKSUMS = PREFIX + "checksums"
 TREE = PREFIX + "tree"
+# Optional fields, which earlier releases ignore.
+TRANSFORMED = "transformed"  # of the tree
+COVERED = "records"  # of the checksums
 _LATEST = {ALIASES: 1, CHECKSUMS: 1, TREE: 2}
 TREE_BOUNDS = limits.TREE_RECORD_DEPTH, limits.TREE_RECORD_VALUES
 _FIELDS = {ALIASES: "aliases", CHECKSUMS: "sha256", TREE: "root"}
@@ -33,12 +36,25 @@ class Alias(NamedTuple):
     view: View | None = None  # None for a tie
 
 
-def encode(key: str, body: Any, version: int = 1) -> str:
-    return jsontext.encode({"version": version, _FIELDS[key]: body})
+def encode(key: str, body: Any, version: int = 1, optional: Mapping[str, Any] | None = None) -> str:
+    return jsontext.encode({"version": version, _FIELDS[key]: body, **(optional or {})})
 
 
-def decode(key: str, text: str, label: str) -> Any:
-    """The body of one record."""
+def with_checksums(metadata: Mapping[str, str], digests: Mapping[str, str]) -> dict[str, str]:
+    """`metadata` with a record of these tensors' digests, and of those of its other records."""
+    own = record_digests(metadata)
+    return {**metadata, CHECKSUMS: encode(CHECKSUMS, digests, 1, {COVERED: own} if own else None)}
+
+
+def record_digests(metadata: Mapping[str, str]) -> dict[str, str]:
+    import hashlib
+
+    keys = [key for key in (ALIASES, TREE) if key in metadata]
+    return {key: hashlib.sha256(metadata[key].encode()).hexdigest() for key in keys}
+
+
+def decode(key: str, text: str, label: str) -> tuple[Any, dict[str, Any]]:
+    """The body of one record, and all its fields."""
     upgrade = "It comes from a later release: upgrade tensorkeep."
     if key not in _FIELDS:
         raise UnsupportedError(f"{label} holds the unknown record {quoted(key)}. {upgrade}")
@@ -53,7 +69,7 @@ def decode(key: str, text: str, label: str) -> Any:
         )
     if _FIELDS[key] not in record:
         raise damaged(key, label, f"lacks the field {_FIELDS[key]!r}")
-    return record[_FIELDS[key]]
+    return record[_FIELDS[key]], record
 
 
 def damaged(key: str, label: str, problem: str) -> FormatError:

@@ -86,14 +86,15 @@ def disagreement(problem: str) -> FormatError:
     )
 
 
-def encode(skeleton: Any) -> str:
+def encode(skeleton: Any, is_transformed: bool = False) -> str:
     # Version 1 wherever that can say it all, so that earlier releases read it too.
     is_later = any(
         isinstance(node, (bytes, PurePath, DTypeName, np.dtype))
         or (isinstance(node, Slot) and node.kind.startswith("key:"))
         for _, node in walk(skeleton)
     )
-    text = records.encode(records.TREE, _to_json(skeleton), 2 if is_later else 1)
+    optional = {records.TRANSFORMED: True} if is_transformed else {}
+    text = records.encode(records.TREE, _to_json(skeleton), 2 if is_later else 1, optional)
     records.check_text(text, "The tree")
     jsontext.check_size(text.encode(), "The tree", *records.TREE_BOUNDS)
     return text

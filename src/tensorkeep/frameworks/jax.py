@@ -122,6 +122,8 @@ class Jax(Framework):
 
     def _sharded(self, tensor: Tensor, sharding: Any) -> Any:
         """Reads only the parts that this process's devices hold, and each once."""
+        if tensor.concurrency & threads.USER_CODE:  # its function must not run for each part
+            tensor = InMemory(loading.read(tensor), "")
         devices: dict[Reindex, list[Any]] = {}
         for device, index in sharding.addressable_devices_indices_map(tensor.shape).items():
             devices.setdefault(Reindex.of(tensor.shape, dict(enumerate(index))), []).append(device)

@@ -43,6 +43,7 @@ class Update:
     is_embedding: bool = False
     scale: float = 1.0
     inputs_first: bool = False  # what the config says of its base, for want of better
+    early: loading.EarlyReads = field(default_factory=loading.EarlyReads)  # reads its alpha
 
 
 @dataclass
@@ -130,11 +131,13 @@ def _set_scale(update: Update, config: Mapping[str, Any] | None) -> None:
                 return value
         return config.get(key, 8)  # peft's default
 
+    alpha = update.parts.get("alpha")
+    value = update.early.read(alpha).item() if alpha and alpha.spec.size == 1 else None
     try:
-        if "alpha" in update.parts:
-            if update.parts["alpha"].spec.size != 1:
+        if alpha:
+            if value is None:
                 raise ValueError("its alpha is not one number")
-            update.scale = float(loading.read(update.parts["alpha"]).item()) / rank
+            update.scale = float(value) / rank
         elif config:
             if setting("r", "rank_pattern") != rank:
                 raise ValueError(f"its rank is {rank}, and not {setting('r', 'rank_pattern')}")

@@ -76,9 +76,11 @@ def apply(base: Table, adapter: Adapter, scale: float, may_be_tied: bool) -> Tab
             continue
         parent = place.rsplit(".", 2)[0] if place.count(".") > 1 else ""
         inputs_first = layouts.get(parent, update.inputs_first)
-        updated[place] = _weight(table, place, update, scale * update.scale, inputs_first)
+        weight = _weight(table, place, update, scale * update.scale, inputs_first)
+        updated[place] = update.early.informing(weight)
         if own_bias and "bias" in update.parts:
-            updated[own_bias] = _bias(table, own_bias, update, scale * update.scale)
+            bias = _bias(table, own_bias, update, scale * update.scale)
+            updated[own_bias] = update.early.informing(bias)
     if lost:
         raise ValueError(
             f"{len(lost):,} of the adapter's tensors have no place of their own in the checkpoint: "

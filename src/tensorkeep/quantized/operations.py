@@ -108,7 +108,7 @@ def scaled(
         groups.shape != codes.shape[:1] or not ((groups >= 0) & (groups < counts[0])).all()
     ):
         raise LayoutError
-    operation = _Scale(levels, Cast(target, False, name), block, counts, groups, tuple(given))
+    operation = _Scale(levels, Cast(target, None, name), block, counts, groups, tuple(given))
     return Computed(operation, [codes, *given.values()], Spec(target, codes.shape))
 
 

@@ -45,6 +45,7 @@ class Module:
     def __init__(self, table: Table, prefix: str, name: str, config: Config, target: DType) -> None:
         self.prefix, self.name, self.config, self.target = prefix, name, config, target
         self.taken: dict[str, None] = {}
+        self.early = loading.EarlyReads()
         self._table = table
 
     def get(self, suffix: str) -> Tensor | None:
@@ -62,7 +63,7 @@ class Module:
     def read(self, suffix: str) -> Array:
         if self[suffix].spec.size > _MOST_READ_AT_ONCE:
             raise LayoutError
-        return np.array(loading.read(self[suffix]))
+        return self.early.read(self[suffix])
 
     def scaled(self, codes: Tensor, levels: Array, block: Shape, **rest: Any) -> Tensor:
         """`block` is for the last axes. Along any before, such as that of experts, it is 1."""
@@ -97,11 +98,7 @@ class Module:
 def _as(tensor: Tensor, shape: Shape) -> Tensor:
     if tensor.spec.size != prod(shape):
         raise LayoutError
-    return (
-        reshape(tensor, shape)
-        if tensor.shape
-        else InMemory(loading.read(tensor).reshape(shape), "")
-    )
+    return reshape(tensor, shape)
 
 
 def _levels(codes: Tensor) -> Array:
@@ -362,7 +359,7 @@ def dequantize(table: Table, config: Config | None, target: DType) -> Table:
 
 def _applied(scheme: Callable[[Module], Tensor], module: Module, table: Table) -> Tensor:
     try:
-        return scheme(module)
+        return module.early.informing(scheme(module))
     except FormatError:
         raise
     except (LayoutError, LookupError, TypeError, ValueError, AttributeError, re.error) as error:

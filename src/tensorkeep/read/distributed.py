@@ -23,8 +23,9 @@ from tensorkeep.storage import threads
 from tensorkeep.storage.location import Location
 from tensorkeep.storage.source import Source, Window, read_ahead, staging
 from tensorkeep.tensor.base import Extent, Reindex, Tensor, Unreadable, readable
-from tensorkeep.tensor.contents import Contents, Nesting, Origin
+from tensorkeep.tensor.contents import Contents, Origin
 from tensorkeep.tensor.derived import Same, Tile, Tiled
+from tensorkeep.tensor.nesting import Nesting
 from tensorkeep.tensor.table import Entry, Table
 
 _OFFSETS = "DCP_SHARDING_INFO"

@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from tensorkeep.errors import Error, FormatError, advice, listed, quoted
+from tensorkeep.errors import Error, FormatError, advice, listed, quoted, warn
 from tensorkeep.format import index, sniff
 from tensorkeep.read.formats import FORMATS, Options, Probe
 from tensorkeep.read.shards import listing_of
@@ -52,14 +52,26 @@ def pick(folder: Location, everything: list[str], options: Options) -> str | Non
     files = [
         _parsed(name) for name in everything if name[0] != "." and not RANK_FILE.fullmatch(name)
     ]
-    if options.stem is None:
-        files = [file for file in files if not _SIDE_FILE.fullmatch(file.name)]
     known = [e for f in FORMATS if options.format in (None, f.name) for e in f.extensions]
+    side_files = [f for f in files if options.stem is None and _SIDE_FILE.fullmatch(f.name)]
+    is_alone = (
+        len(side_files) == 1
+        and side_files[0].extension in known
+        and all(_is_no_sign_of_a_trainer(file, side_files[0]) for file in files)
+    )
+    files = [f for f in files if options.stem or not _SIDE_FILE.fullmatch(f.name)]
     every = [file for file in files if file.extension in known]
     found = _asked_for(every, options)
     if not found and _is_distributed(everything, options):
         return None
     found = found or _by_content(folder, _asked_for(files, options), options)
+    if not found and is_alone and _asked_for(side_files, options):
+        name = side_files[0].name
+        warn(
+            f"{folder.label} holds no checkpoint but {quoted(name)}, which by its name is a "
+            "trainer's state and not a model's weights. If that is what you want, open it by name."
+        )
+        return name
     if not found:
         raise _nothing(folder, everything, [file.name for file in every], options)
     usual = index.Naming("model", options.variant)
@@ -88,6 +100,15 @@ def pick(folder: Location, everything: list[str], options: Options) -> str | Non
             "Open one by name, or pass " + advice("stem= or variant=.", "--stem or --variant.")
         )
     return found[0].name
+
+
+def _is_no_sign_of_a_trainer(file: _File, side_file: _File) -> bool:
+    """Beside a side file, anything but a note suggests a trainer's folder without its weights."""
+    return (
+        file is side_file
+        or file.extension in (".md", ".txt")
+        or (side_file.extension == ".safetensors" and file.name != "trainer_state.json")
+    )
 
 
 def _is_distributed(names: list[str], options: Options) -> bool:

@@ -18,7 +18,8 @@ from tensorkeep.storage import archive
 from tensorkeep.storage.source import Source, Window, read_ahead, staging
 from tensorkeep.tensor.base import Tensor, Unreadable
 from tensorkeep.tensor.checksum import Checksum
-from tensorkeep.tensor.contents import Contents, Nesting, Origin
+from tensorkeep.tensor.contents import Contents, Origin
+from tensorkeep.tensor.nesting import Nesting
 from tensorkeep.tensor.stored import SWAP, Stored
 from tensorkeep.tensor.table import Entry, Table
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, get_args, overload
 
 from tensorkeep import frameworks
 from tensorkeep.checkpoint import Checkpoint, Delivery, contents_of, delivery_of, load_all
-from tensorkeep.errors import Error, FormatError, quoted
+from tensorkeep.errors import Error, FormatError, quoted, redirecting
 from tensorkeep.format.dtypes import Array
 from tensorkeep.read import arrays
 from tensorkeep.read.formats import BY_NAME, FormatName, Options, Probe, read_probed, read_source
@@ -43,6 +44,7 @@ class SourceOptions(TypedDict, total=False):
     mode: Mode
     format: FormatName | None
     root: Root
+    repair: bool
     verify: bool
     storage_options: Mapping[str, Any] | None
     stem: str | None
@@ -69,7 +71,8 @@ _OPTIONS = """
         "copy" arrays that own their memory.
     format: "safetensors", "pytorch" or "numpy" refuses the others. None picks by content.
     root: a key, or a tuple of keys, that picks a part of nested state.
-    strict: False also opens sloppy files and indexes, as their errors say.
+    repair: also open sloppy files and indexes, as their errors say.
+    strict: False is the older spelling of `repair=True`.
     verify: check each tensor against its recorded checksum when it is first read.
     storage_options: passed to fsspec for a URL.
     framework: "numpy", "torch", "jax" or "cupy". By default numpy, or a Checkpoint's own.
@@ -101,6 +104,7 @@ def open(
     stem: str | None = None,
     variant: str | None = None,
     threads: int | None = None,
+    repair: bool = False,
 ) -> Checkpoint[Any]:
     """Open a checkpoint, reading only its headers."""
     if mode not in _MODES:
@@ -114,7 +118,7 @@ def open(
         delivery = _delivery(delivery, framework, device, threads)
     own_mode = "writable" if mode == "view" and delivery.framework == "torch" else mode
     keys = () if root is None else tuple(root) if isinstance(root, (tuple, list)) else (root,)
-    options = Options(own_mode, format, keys, strict, verify, stem, variant)
+    options = Options(own_mode, format, keys, strict and not repair, verify, stem, variant)
     copy = False
     if isinstance(source, (str, os.PathLike)):
         location = locate(source, storage_options)
@@ -158,6 +162,13 @@ def _delivery(old: Delivery, framework: str | None, device: Any, threads: int | 
 
 def open_contents(source: Openable, **open_options: Unpack[OpenOptions]) -> Contents:
     return contents_of(open(source, **open_options))
+
+
+def open_plainly(source: Openable, caller: str) -> Contents:
+    """For a function that takes none of `open`'s options, which an error may recommend."""
+    way_out = f"{caller} has no such option: pass it to tensorkeep.open, and give it the result."
+    with redirecting("(repair|root|stem)=", way_out):
+        return open_contents(source)
 
 
 @overload
@@ -254,7 +265,13 @@ def _read_folder(location: Location, names: list[str], options: Options) -> Cont
 
         return distributed.read(location, names, options)
     file = location.child(name)
-    contents = _read_file(file.open(options.mode), file, options)
+    try:
+        source = file.open(options.mode)
+    except IsADirectoryError:
+        raise IsADirectoryError(
+            errno.EISDIR, "This is a folder with the name of a file. Open it by name", file.label
+        ) from None
+    contents = _read_file(source, file, options)
     if (
         contents
         and contents.nesting

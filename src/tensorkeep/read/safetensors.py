@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from tensorkeep.errors import ChecksumError, listed
+from tensorkeep.errors import ChecksumError, listed, not_strict, warn
 from tensorkeep.format import header, records
 from tensorkeep.format.dtypes import Spec
 from tensorkeep.format.records import Alias
 from tensorkeep.read.formats import Options, Probe, read_source
-from tensorkeep.tensor.contents import Contents, Nesting, Origin
+from tensorkeep.tensor.contents import Contents, Origin
+from tensorkeep.tensor.nesting import Nesting
 from tensorkeep.tensor.table import Columns, Store, Table
 
 
@@ -28,27 +29,42 @@ def read_stored(probe: Probe, strict: bool = True) -> tuple[Table, header.Header
 
 def read(probe: Probe, options: Options) -> Contents:
     table, found = read_stored(probe, options.strict)
-    contents = Contents(table, {}, Origin(read_source, (probe.source, options)))
+    origin = Origin(read_source, (probe.source, options))
     if not found.metadata and not found.shared:
-        return contents
-    label = probe.source.label
+        return Contents(table, {}, origin)
+    label, fields = probe.source.label, found.metadata or {}
     aliases = {name: Alias(target) for name, target in found.shared.items()}
-    for key, text in (found.metadata or {}).items():
+    metadata, nesting = {}, None
+    for key, text in fields.items():
         if not key.startswith(records.PREFIX):
-            contents.metadata[key] = text
+            metadata[key] = text
             continue
-        body = records.decode(key, text, label)
+        body, record = records.decode(key, text, label)
         if key == records.TREE:
             from tensorkeep.format import skeleton
 
-            contents.nesting = Nesting(partial(skeleton.decode, body, label), text)
+            is_transformed = record.get(records.TRANSFORMED) is True
+            nesting = Nesting(partial(skeleton.decode, body, label), text, False, is_transformed)
         elif key == records.CHECKSUMS:
             _add_checksums(table, found, records.check_digests(body, label), options.verify, label)
+            if records.COVERED in record:
+                _check_records(fields, record[records.COVERED], options, label)
         else:
             aliases |= _aliases(table, found, body, probe)
-    if aliases:
-        contents.table = _with_aliases(table, aliases)
-    return contents
+    return Contents(_with_aliases(table, aliases) if aliases else table, metadata, origin, nesting)
+
+
+def _check_records(fields: dict[str, str], recorded: object, options: Options, label: str) -> None:
+    """Always done, since it needs no read, and a save would otherwise copy the damage."""
+    if records.record_digests(fields) != recorded:
+        problem = (
+            f"{label}: its plain values or its ties are damaged, since their records do not match "
+            "their checksums."
+        )
+        if options.strict or options.verify:
+            way_out = "" if options.verify else " " + not_strict("to read them as they are")
+            raise ChecksumError(f"{problem} Restore the file from another copy.{way_out}")
+        warn(problem)
 
 
 def _aliases(table: Table, found: header.Header, body: object, probe: Probe) -> dict[str, Alias]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from tensorkeep.errors import FormatError, advice, listed, not_strict, quoted
+from tensorkeep.errors import FormatError, advice, listed, not_strict, quoted, warn
 from tensorkeep.format import index
 from tensorkeep.read.formats import Options, read_source
 from tensorkeep.storage import threads
@@ -91,11 +91,14 @@ def _joined(
 ) -> Contents:
     """The index decides each name that it lists. What it lists nowhere belongs too."""
     parts = [shard.table for shard in shards]
+    unlisted: set[str] = set()
     if any(
         names != part.columns.names and sorted(names) != sorted(part)
         for names, part in zip(listing.values(), parts, strict=True)
     ):
-        parts = without_stale(parts, listing, strict, source.label)
+        parts, unlisted, disputed = without_stale(parts, listing, strict, source.label)
+        if disputed:
+            warn(f"{dispute(disputed, source.label)} They are left out. {SETTLE}")
     table = Table.join(parts)
     table.is_untied = not any(part.aliases() for part in parts)  # no tie spans two files
     metadata: dict[str, str] = {}
@@ -105,17 +108,31 @@ def _joined(
     origin = Origin(_joined_again, (source, strict), shards)
     contents = Contents(table.aliases_last(), metadata, origin, nesting)
     contents.is_rooted = any(shard.is_rooted for shard in shards)
+    contents.unlisted = frozenset(unlisted)
     return contents
+
+
+SETTLE = "To keep one, add its name to the index."
+
+
+def dispute(names: set[str], label: str) -> str:
+    return (
+        f"Two shards each hold the tensors {listed(sorted(names), 5)}, and {label} does not say "
+        "which counts."
+    )
 
 
 def without_stale(
     parts: list[Table], listing: index.Listing, strict: bool, label: str
-) -> list[Table]:
-    """Each shard's tensors, less those that the index puts in another."""
+) -> tuple[list[Table], set[str], set[str]]:
+    """Each shard's tensors that count; those of them that are unlisted; and the disputed names.
+
+    A name is disputed if the index does not list it and several shards hold it. None counts.
+    """
     files = {name: file for file, names in listing.items() for name in names}
     kept = []
     unlisted: dict[str, str] = {}
-    disputed = set()
+    disputed, listed_aliases = set(), set()
     for table, (file, names) in zip(parts, listing.items(), strict=True):
         if strict and (lost := [name for name in names if name not in table.rows]):
             raise FormatError(
@@ -130,10 +147,6 @@ def without_stale(
         for name in kept[-1]:
             if name not in files and unlisted.setdefault(name, file) != file:
                 disputed.add(name)
-                if strict:
-                    raise FormatError(
-                        f"Both {quoted(unlisted[name])} and {quoted(file)} hold tensor "
-                        f"{quoted(name)}, and {label} does not say which counts. Add the name to "
-                        "the index. " + not_strict("to leave it out")
-                    )
-    return [table.without(disputed) for table in kept]
+        listed_aliases |= {name for name, target in aliases.items() if target in files}
+    tables = [table.without(disputed) for table in kept]
+    return tables, unlisted.keys() - listed_aliases - disputed, disputed

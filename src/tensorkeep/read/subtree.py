@@ -7,7 +7,8 @@ from typing import Any
 
 from tensorkeep.errors import advice, listed, quoted
 from tensorkeep.format import skeleton
-from tensorkeep.tensor.contents import Contents, Nesting, Origin
+from tensorkeep.tensor.contents import Contents, Origin
+from tensorkeep.tensor.nesting import Nesting
 
 
 class FlatSourceError(ValueError):
@@ -56,8 +57,10 @@ def subtree(contents: Contents, root: tuple[Any, ...], label: str) -> Contents:
             raise skeleton.disagreement(f"names the tensor {quoted(name)}, which is not there")
     names = sorted(old_names, key=lambda name: rows[old_names[name]])
     table = contents.table.take([rows[old_names[name]] for name in names], names)
-    nesting = Nesting(
-        lambda: shape, contents.nesting.record and skeleton.encode(shape), contents.nesting.is_whole
-    )
+    old = contents.nesting
+    record = old.record and not old.unrecorded and skeleton.encode(shape, old.is_transformed)
+    nesting = Nesting(lambda: shape, record or None, old.is_whole, old.is_transformed)
     origin = Origin(subtree, (root, label), [contents])
-    return Contents(table, contents.metadata, origin, nesting, contents.file)
+    result = Contents(table, contents.metadata, origin, nesting, contents.file)
+    result.unlisted = contents.unlisted
+    return result

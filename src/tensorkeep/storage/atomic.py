@@ -7,7 +7,7 @@ import os
 import stat
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from tensorkeep.errors import advice
@@ -22,7 +22,7 @@ CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY
 
 
 @contextmanager
-def replacing(path: str, durable: bool) -> Iterator[Sink]:
+def replacing(path: str, durable: bool, last_check: Callable[[], object]) -> Iterator[Sink]:
     """A sink whose bytes appear at `path` if the block ends well, and nowhere if it does not."""
     folder = os.path.dirname(path) or "."
     temporary = os.path.join(folder, temporary_name())
@@ -36,6 +36,7 @@ def replacing(path: str, durable: bool) -> Iterator[Sink]:
         yield Descriptor(fd, lambda: unnamed or _probe(folder), durable)
         if durable:
             kernel.sync(fd)
+        last_check()
         if unnamed:
             _publish_unnamed(fd, path, temporary, durable)
         else:
@@ -129,6 +130,8 @@ def not_a_file(path: str) -> OSError:
     message = "This is a folder. Name a file in it" + advice(
         ", or pass max_shard_size", ", or pass --max-shard-size", ""
     )
+    if path.endswith(".safetensors"):
+        message = "This is a folder with the name of a file. Remove it, or save under another name"
     return IsADirectoryError(errno.EISDIR, message, path)
 
 

@@ -6,7 +6,7 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
@@ -21,6 +21,8 @@ def locate(
     path: str | os.PathLike[Any], storage_options: Mapping[str, Any] | None = None
 ) -> Location:
     """From a caller's path or URL."""
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        raise TypeError(f"The first argument is a path or a URL, not a {type(path).__name__}.")
     text = path if type(path) is str else os.fsdecode(path)
     if "://" not in text or not re.match(r"[A-Za-z][\w+.-]+(://|::)", text):
         return LocalPath(text)
@@ -78,8 +80,12 @@ class LocalPath(Location):
             if not stat.S_ISDIR(status.st_mode):
                 raise atomic.not_a_folder(self._shown)
 
-    def replacing(self, durable: bool) -> AbstractContextManager[Sink]:
-        return _device(self.path) if self._is_device() else atomic.replacing(self.path, durable)
+    def replacing(
+        self, durable: bool, last_check: Callable[[], object] = lambda: None
+    ) -> AbstractContextManager[Sink]:
+        if self._is_device():
+            return _device(self.path)
+        return atomic.replacing(self.path, durable, last_check)
 
     def _is_device(self) -> bool:
         """Whether this is the likes of /dev/null or a named pipe, which must not be replaced."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -67,8 +67,10 @@ class Location:
         """Within the block, no other writer has this folder, if its store has locks."""
         return nullcontext()
 
-    def replacing(self, durable: bool) -> AbstractContextManager[Sink]:
-        """A sink whose bytes replace this file at once, when the block ends well."""
+    def replacing(
+        self, durable: bool, last_check: Callable[[], object] = lambda: None
+    ) -> AbstractContextManager[Sink]:
+        """A sink whose bytes replace this file atomically, if the block and `last_check` pass."""
         raise NotImplementedError
 
     def stage(self, final: Location) -> None:

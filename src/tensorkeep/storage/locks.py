@@ -16,20 +16,28 @@ NAME = ".tensorkeep-lock"
 
 # A record lock, unlike flock, reaches other NFS clients and is not passed to a forked child. But it
 # belongs to the whole process, so threads take turns here.
-_held: dict[tuple[int, int, int], threading.Event] = {}
+_held: dict[tuple[int, int, int], tuple[int, threading.Event]] = {}  # by process and folder
 
 
 @contextmanager
 def locked(folder: str) -> Iterator[None]:
     status = os.stat(folder)
     key, free = (os.getpid(), status.st_dev, status.st_ino), threading.Event()
+    own = threading.get_ident(), free
     try:
-        while (holder := _held.setdefault(key, free)) is not free:
-            holder.wait()
+        while (holder := _held.setdefault(key, own)) is not own:
+            if holder[0] == own[0]:
+                raise OSError(
+                    errno.EDEADLK,
+                    "A signal handler or a callback cannot change a folder in the middle of a "
+                    "save to it. Save to another folder",
+                    folder,
+                )
+            holder[1].wait()
         with _between_processes(os.path.join(folder, NAME)):
             yield
     finally:
-        if _held.get(key) is free:
+        if _held.get(key) is own:
             del _held[key]
         free.set()
 

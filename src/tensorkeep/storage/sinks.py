@@ -85,6 +85,17 @@ class FileSink(Sink):
             raise TypeError("The destination is open as text. Open it with mode 'wb'.")
         self._file = file
         self._written = 0
+        self._start: int | None = None
+
+    def start_over(self) -> None:
+        """Call this before each attempt at a file, so that a later one overwrites a failed one."""
+        if not self._written:
+            self._start = self._file.tell() if self.can_rewind() else None
+        elif self._start is None:
+            raise OSError(errno.ESPIPE, "A part of the file has gone to a stream that cannot seek")
+        else:
+            self._file.seek(self._start)
+            self._written = 0
 
     def write(self, position: int, chunks: Sequence[Chunk]) -> None:
         size = sum(map(len, chunks))

@@ -4,23 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from tensorkeep.tensor.base import inputs_first
+from tensorkeep.tensor.nesting import Carried, NameChange, Nesting, fitted
 from tensorkeep.tensor.table import Table
 
 if TYPE_CHECKING:
     from tensorkeep.storage.location import Location
-
-
-class Nesting(NamedTuple):
-    """The structure that the tensors were saved in."""
-
-    skeleton: Callable[[], Any]  # made on demand: few callers want it
-    record: str | None  # as a safetensors file held it; None for another format
-    is_whole: bool = (
-        False  # whether it has no record, and yet every plain value is part of the state
-    )
 
 
 class Origin:
@@ -40,9 +31,11 @@ class Origin:
 
 
 class Contents:
-    """It does not change once it is open, and pickles as its origin, whatever its size."""
+    """All that a checkpoint holds. It is immutable once open, and pickles as its `origin`."""
 
-    __slots__ = ("file", "is_rooted", "metadata", "nesting", "origin", "table")
+    is_rooted = False  # whether its reader has applied `root`
+    unlisted: frozenset[str] = frozenset()  # the source names that a shard index does not list
+    _carried: tuple[Carried, ...] = ()  # after a transform: the trees that `nesting` is made from
 
     def __init__(
         self,
@@ -55,19 +48,48 @@ class Contents:
         self.table = table
         self.metadata = metadata
         self.origin = origin
-        self.nesting = nesting
+        self._nesting = nesting
         self.file = file  # what was opened, beside which its config files would lie
-        self.is_rooted = False  # whether its reader has applied `root`
+
+    @property
+    def nesting(self) -> Nesting | None:
+        if self._carried and self._nesting is None:
+            self._nesting = fitted(self._carried, self.table)
+        return self._nesting
+
+    @property
+    def trees(self) -> tuple[Carried, ...]:
+        return self._carried or ((Carried(self._nesting),) if self._nesting else ())
+
+    def derive(
+        self,
+        table: Table,
+        origin: Origin,
+        change: NameChange | None = None,
+        parts: Sequence[Contents] = (),
+    ) -> Contents:
+        """A transform's result. It keeps the trees of `parts`, which by default is just this."""
+        result = Contents(table, self.metadata, origin, None, self.file)
+        for part in parts or (self,):
+            result._carried += tuple(
+                Carried(tree.nesting, (*tree.changes, change)) if change else tree
+                for tree in part.trees
+            )
+            if part.unlisted:
+                result.unlisted |= part.unlisted
+        return result
 
     def then(self, step: Callable[..., Table], *arguments: Any) -> Contents:
-        """The result of `step(table, *arguments)`. The old nesting need not fit it, so it goes."""
+        """The result of `step(table, *arguments)`. Plain values keep their names."""
         origin = Origin(Contents.then, (step, *arguments), [self])
-        return Contents(step(self.table, *arguments), self.metadata, origin, None, self.file)
+        return self.derive(step(self.table, *arguments), origin)
 
     def guarded(self, copy: bool, verify: bool) -> Contents:
         origin = Origin(Contents.guarded, (copy, verify), [self])
         table = self.table.guarded(copy, verify)
-        return Contents(table, self.metadata, origin, self.nesting, self.file)
+        result = Contents(table, self.metadata, origin, self._nesting, self.file)
+        result._carried, result.unlisted = self._carried, self.unlisted
+        return result
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _replay, (list(inputs_first([self.origin], lambda o: o.parents)), self.file)

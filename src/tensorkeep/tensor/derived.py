@@ -16,7 +16,7 @@ from tensorkeep.format.records import View
 from tensorkeep.storage import threads
 from tensorkeep.tensor.base import Extent, Place, Reindex, Tensor, box_at, inputs_first
 from tensorkeep.tensor.blocks import copy_into
-from tensorkeep.tensor.checksum import sha256
+from tensorkeep.tensor.checksum import Checksum, sha256
 
 # Yields a tensor with the array that it is to fill, or with None to be sent its values.
 Steps = Generator[tuple[Tensor, Array | None], Any, None]
@@ -79,24 +79,28 @@ class Derived(Tensor):
     def read_into(self, out: Array) -> None:
         under_way = [(self.steps(out), out)]
         values = None
-        while under_way:
-            steps, filled = under_way[-1]
-            try:
-                tensor, into = steps.send(values)
-            except StopIteration:
-                under_way.pop()
-                values = filled
-                continue
-            if into is None:
-                if (values := tensor.borrow()) is not None:
+        try:
+            while under_way:
+                steps, filled = under_way[-1]
+                try:
+                    tensor, into = steps.send(values)
+                except StopIteration:
+                    under_way.pop()
+                    values = filled
                     continue
-                into = np.empty(tensor.shape, tensor.dtype)
-            if isinstance(tensor, Derived):
-                under_way.append((tensor.steps(into), into))
-                values = None
-            else:
-                tensor.read_into(into)
-                values = into
+                if into is None:
+                    if (values := tensor.borrow()) is not None:
+                        continue
+                    into = np.empty(tensor.shape, tensor.dtype)
+                if isinstance(tensor, Derived):
+                    under_way.append((tensor.steps(into), into))
+                    values = None
+                else:
+                    tensor.read_into(into)
+                    values = into
+        finally:
+            while under_way:  # after a failure, they may hold locks
+                under_way.pop()[0].close()
 
 
 class Same(Derived):
@@ -177,6 +181,18 @@ class Guarded(Same):
         return self.inputs[0].view_of()
 
 
+class Informed(Same):
+    """A tensor that was built from values read earlier, with the checksum that covers those."""
+
+    def __init__(self, inner: Tensor, checksum: Checksum) -> None:
+        self._derive(inner.spec, [inner])
+        self.inputs = (inner,)
+        self.checksum: Checksum = checksum
+
+    def narrowed(self, how: Reindex) -> Tensor:
+        return Informed(self.inputs[0].reindex(how), self.checksum)
+
+
 class Operation:
     """How a `Computed` tensor follows from its arguments. It must pickle, and bear threads.
 
@@ -207,38 +223,32 @@ class Operation:
 class Computed(Derived):
     """A region of an operation's result, which is made from regions of its arguments."""
 
-    def __init__(
-        self,
-        operation: Operation,
-        arguments: Sequence[Tensor],
-        spec: Spec,
-        region: Reindex | None = None,
-    ) -> None:
+    def __init__(self, operation: Operation, arguments: Sequence[Tensor], spec: Spec) -> None:
         self._derive(spec, arguments)
         held = sum([a.spec.size * a.spec.element.itemsize for a in arguments]) // (spec.size or 1)
-        self._width = max(self._width, (held if region is None else 0) + operation.scratch)
+        self._width = max(self._width, held + operation.scratch)
         self.operation = operation
-        self.arguments = tuple(arguments)
-        self._region = region or Reindex.of(spec.shape)
-        self._box = self._region.ranges
-        self.inputs = self.arguments
-        if region and not operation.elementwise and spec.size:
-            self._box = operation.cover(tuple([_hull(part) for part in region.ranges]))
-            self.inputs = tuple(
-                argument.reindex(Reindex.box(box))
-                for argument, box in zip(arguments, operation.regions(self._box), strict=True)
-            )
+        self.inputs = tuple(arguments)
+        self._region = Reindex.of(spec.shape)
+        self._box = self._region.ranges  # of the whole result: what `inputs` are enough for
+        self._corners = [(0,) * len(tensor.shape) for tensor in arguments]  # of each input
 
     def recipe(self) -> Any:
         return self.operation.recipe(), self._region
 
     def narrowed(self, how: Reindex) -> Tensor:
-        spec = Spec(self.spec.element, how.shape)
-        if self.operation.elementwise:
+        spec, operation = Spec(self.spec.element, how.shape), self.operation
+        if operation.elementwise:
             parts = {tensor: tensor.reindex(how) for tensor in set(self.inputs)}
-            return Computed(self.operation, [parts[tensor] for tensor in self.inputs], spec)
-        part = Computed(self.operation, self.arguments, spec, self._region.then(how))
-        part._width = self._width
+            return Computed(operation, [parts[tensor] for tensor in self.inputs], spec)
+        region, box, corners, inputs = self._region.then(how), self._box, self._corners, self.inputs
+        if spec.size:
+            box = operation.cover(tuple([_hull(part) for part in region.ranges]))
+            wanted = list(map(tuple, operation.regions(box)))
+            inputs = tuple(map(_box_of, inputs, corners, wanted))
+            corners = [tuple([part.start for part in own]) for own in wanted]
+        part = Computed(operation, inputs, spec)
+        part._region, part._box, part._corners, part._width = region, box, corners, self._width
         return part
 
     def is_scattered(self) -> bool:
@@ -265,6 +275,12 @@ class Computed(Derived):
             copy_into(out, landed[1].apply(result))
         for tensor in blocks:
             tensor.release()
+
+
+def _box_of(part: Tensor, corner: Shape, box: tuple[range, ...]) -> Tensor:
+    """A box of a whole tensor, from a part that holds it and begins at `corner`."""
+    ranges = [range(r.start - at, r.stop - at) for r, at in zip(box, corner, strict=True)]
+    return part.reindex(Reindex.box(ranges))
 
 
 def aligned(part: range, unit: int, length: int) -> range:

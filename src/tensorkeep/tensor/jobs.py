@@ -20,6 +20,7 @@ from tensorkeep.tensor.base import Reindex, Tensor, inputs_first, readable, walk
 from tensorkeep.tensor.blocks import boxes
 from tensorkeep.tensor.stored import Stored
 from tensorkeep.tensor.table import Store, Table
+from tensorkeep.tensor.user_code import boxed_inputs
 
 _SMALL_ARRAY = 64 << 10  # below this, joining arrays costs less than handling each
 _ALONE = 2 * CHUNK_BYTES  # a cost that gives a piece a job to itself
@@ -70,11 +71,7 @@ class Job:
 
 def _boxed(tensor: Tensor) -> Iterator[Tensor]:
     """The part of a graph that a box narrows. What `map` is given comes whole, and by itself."""
-
-    def inputs(node: Tensor) -> tuple[Tensor, ...]:
-        return () if getattr(node, "takes_whole_inputs", False) else node.inputs
-
-    return inputs_first([tensor], inputs)
+    return inputs_first([tensor], boxed_inputs)
 
 
 def _requests(tensor: Tensor, whole: bool) -> list[Range]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from operator import getitem
 from typing import Any
 
@@ -15,11 +16,12 @@ from tensorkeep.storage.sinks import Chunk
 from tensorkeep.storage.source import CHUNK_BYTES, as_bytes
 from tensorkeep.tensor.base import Tensor, readable, strided
 from tensorkeep.tensor.checksum import Checksum
-from tensorkeep.tensor.derived import Guarded
+from tensorkeep.tensor.derived import Guarded, Informed
 from tensorkeep.tensor.jobs import Job, Piece
 from tensorkeep.tensor.stored import Stored
 from tensorkeep.tensor.table import Store, Table
 from tensorkeep.tensor.transfer import Meter, Target, required_checksums, transfer
+from tensorkeep.tensor.user_code import SharedResults, sharing
 
 _ndarray: Any = np.ndarray
 _empty = np.empty
@@ -80,10 +82,14 @@ def load(
 
     A framework passes its own `arrays_of`, and its own `strided`, which may give None.
     """
-    tensors_of = tensors_of or arrays_of
     aliases = table.aliases()
     stored = table.without(aliases) if aliases else table
-    arrays = dict(zip(stored.columns.names, tensors_of(stored)))  # noqa: B905
+    if tensors_of is None:
+        tensors_of, values = arrays_of, arrays_of(stored)
+    else:
+        with sharing(SharedResults(stored.objects())):  # a framework may take several transfers
+            values = tensors_of(stored)
+    arrays = dict(zip(stored.columns.names, values))  # noqa: B905
     if not aliases:
         return arrays
     for name, target in aliases.items():
@@ -174,6 +180,24 @@ def read(tensor: Tensor) -> Array:
             out.setflags(write=not tensor.copies_are_read_only())
             return out
     return arrays_of(Table.of_tensors({"": tensor}))[0]
+
+
+class EarlyReads:
+    """Reads small tensors while a transform is set up, such as a LoRA's alpha.
+
+    Those values end up inside an operation, where `inputs` does not lead. `informing` attaches
+    their checksums to the result, so that damage to them is found when the result is checked.
+    """
+
+    def __init__(self) -> None:
+        self._checksums: list[Checksum] = []
+
+    def read(self, tensor: Tensor) -> Array:
+        self._checksums += required_checksums(tensor, every=True)
+        return np.array(read(tensor))
+
+    def informing(self, result: Tensor) -> Tensor:
+        return reduce(Informed, self._checksums, result)
 
 
 def read_bytes(tensor: Tensor) -> Array:

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from tensorkeep.format.strides import span
 from tensorkeep.storage import threads
-from tensorkeep.tensor.base import Tensor, inputs_first
+from tensorkeep.tensor.base import Tensor, walk
 from tensorkeep.tensor.stored import InMemory, Stored
 
 
@@ -24,7 +24,7 @@ class Written:
         self._reach = list(accumulate([high for _, high in spans], max))
 
     def is_read_by(self, tensor: Tensor) -> bool:
-        for node in inputs_first([tensor], lambda t: t.inputs or getattr(t, "arguments", ())):
+        for node in walk(tensor):
             if own := _addresses(node):
                 before = bisect_left(self._lows, own[1])
                 if before and self._reach[before - 1] > own[0]:

@@ -12,10 +12,25 @@ from tensorkeep.tensor.derived import Computed, Operation, aligned
 
 
 def reshape(tensor: Tensor, shape: Shape) -> Tensor:
-    """For shapes of one size, neither of them a scalar's."""
+    """The same values in C order. The new shape has the same size, and is not a scalar's."""
     if tensor.shape == shape:
         return tensor
+    if not tensor.shape:
+        return Computed(_FromScalar(), [tensor], Spec(tensor.spec.element, shape))
     return Computed(_Reshape(tensor.shape, shape), [tensor], Spec(tensor.spec.element, shape))
+
+
+class _FromScalar(Operation):
+    elementwise = False
+
+    def recipe(self) -> Any:
+        return "from scalar"
+
+    def regions(self, box: tuple[range, ...]) -> Sequence[Iterable[range]]:
+        return [()]
+
+    def compute(self, out: Array, box: tuple[range, ...], *blocks: Array) -> None:
+        out[...] = blocks[0]
 
 
 class _Reshape(Operation):

@@ -21,16 +21,20 @@ _WITH_INFINITY = {"F64", "F32", "F16", "BF16", "F8_E5M2"}
 TILE = 1 << 18
 
 
-def cast(tensor: Tensor, target: DType, name: str, saturate: bool = False) -> Tensor:
+def cast(tensor: Tensor, target: DType, name: str, saturate: bool | None = None) -> Tensor:
     if tensor.spec.element is target:
         return tensor
     return Computed(Cast(target, saturate, name), [tensor], Spec(target, tensor.shape))
 
 
 class Cast(Operation):
-    """Converts blocks of one tensor, between two float types or two integer types."""
+    """Converts blocks of one tensor, between two float types or two integer types.
 
-    def __init__(self, target: DType, saturate: bool, name: str) -> None:
+    `saturate` is None for a conversion that the caller did not ask for by `cast`, and so has no
+    option for.
+    """
+
+    def __init__(self, target: DType, saturate: bool | None, name: str) -> None:
         self.target = target
         self.saturate = saturate
         self.name = name
@@ -47,7 +51,7 @@ class Cast(Operation):
             self._edge = self.highest + 2.0 ** (int(np.log2(self.highest)) - int(info.nmant) - 1)
 
     def recipe(self) -> Any:
-        return "cast", self.saturate
+        return "cast", bool(self.saturate)
 
     def compute(self, out: Array, box: tuple[range, ...], *blocks: Array) -> None:
         values, flat = blocks[0].reshape(-1), out.reshape(-1)
@@ -118,6 +122,13 @@ class Cast(Operation):
         way_out = "Choose a wider dtype, or pass {} to clamp.".format(
             advice('overflow="saturate"', "--saturate")
         )
+        if self.saturate is None:
+            dtype = ("" if self._is_float else "ints=") + repr(self.target.name)
+            way_out = advice(
+                "Work in a wider dtype. To clamp, then cast the checkpoint with "
+                f'cast({dtype}, overflow="saturate").',
+                "Convert to a wider dtype first. To clamp, then pass --cast and --saturate.",
+            )
         return ValueError(
             f"Tensor {quoted(self.name)} holds {value}, which does not fit in {self.target.name} "
             f"({self.lowest} to {self.highest}). "

@@ -25,7 +25,7 @@ import numpy as np
 from tensorkeep.errors import quoted, suggestion
 from tensorkeep.format.dtypes import Array, Shape, Spec
 from tensorkeep.storage.source import Source
-from tensorkeep.tensor.base import Tensor, inputs_first
+from tensorkeep.tensor.base import Tensor, walk
 from tensorkeep.tensor.checksum import Checksum
 from tensorkeep.tensor.derived import Guarded
 from tensorkeep.tensor.stored import InMemory, Stored, key_of_bytes
@@ -167,9 +167,11 @@ class Table(Entries):
         return len(self.columns.names)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        tensors = [item for item in self.columns.items if isinstance(item, Tensor)]
-        order = inputs_first(tensors, lambda t: (*t.inputs, *getattr(t, "arguments", ())))
-        return _unpickled, (list(order), self.columns)
+        return _unpickled, (list(walk(*self.objects())), self.columns)
+
+    def objects(self) -> list[Tensor]:
+        """The rows that are `Tensor` objects. The others are plain arrays and bytes of files."""
+        return [item for item in self.columns.items if isinstance(item, Tensor)]
 
     def take(self, rows: Sequence[int] | None, names: list[str] | None = None) -> Table:
         columns = self.columns

@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -34,7 +34,7 @@ from tensorkeep.tensor.checksum import AbandonedError, Checksum, Turns, sha256
 from tensorkeep.tensor.derived import Guarded
 from tensorkeep.tensor.jobs import Job, Piece, Plan
 from tensorkeep.tensor.table import Store, Table
-from tensorkeep.tensor.user_code import session
+from tensorkeep.tensor.user_code import SharedResults, current_session, is_sharing, session, sharing
 
 Progress = Callable[[int, int], object]
 
@@ -129,6 +129,9 @@ class _Transfer:
         self._ordered = False
 
     def run(self) -> list[str]:
+        if self._concurrency & threads.USER_CODE and not is_sharing():
+            with sharing(SharedResults(self._table.objects())):
+                return self.run()
         jobs = self._jobs
         remote = self._concurrency & (threads.DISTANT | threads.IN_ORDER)
         if len(jobs) == 1 and not remote and jobs[0].inner is None:
@@ -167,7 +170,7 @@ class _Transfer:
             stack.enter_context(staging(read_ahead(job.held)))
             has_session = bool(job.concurrency & threads.USER_CODE)
             if has_session:
-                stack.enter_context(session())
+                stack.enter_context(session([own.pieces[0].tensor() for own in job.inner]))
             self._run(job.inner, has_session, self._runs_alone(job))
 
     def _run(self, jobs: list[Job], in_session: bool = False, outermost: bool = True) -> None:
@@ -306,9 +309,14 @@ class _Transfer:
             tensor, data = piece.tensor(), as_bytes(room[0])
             packed = self._target.packs and tensor.spec.element.bits < 8
             out = np.ndarray(tensor.shape, tensor.dtype, None if packed else data)
-            alone = piece.where is None and tensor.concurrency & threads.USER_CODE
-            with session() if alone else nullcontext():
+            if not piece.item.concurrency & threads.USER_CODE:
                 tensor.read_into(out)
+            elif piece.where is None:
+                with session([tensor]):
+                    tensor.read_into(out)
+            else:
+                tensor.read_into(out)
+                current_session().next_box()
             if packed:
                 data[:] = packing.pack(out.reshape(-1), tensor.spec.element)
 

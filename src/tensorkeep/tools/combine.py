@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from tensorkeep.errors import listed, quoted
 from tensorkeep.format.dtypes import Array
 from tensorkeep.produced import naming
 from tensorkeep.quantized import signs
-from tensorkeep.read.opener import Openable, open_contents
+from tensorkeep.read.opener import Openable, open_plainly
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.contents import Contents, Origin
 from tensorkeep.tensor.derived import Computed, Operation
@@ -29,7 +30,7 @@ def combine(fn: Callable[..., Any], *sources: Openable, where: Where = None) -> 
     """
     if not callable(fn) or not sources:
         raise TypeError("combine takes a function, and then one source or more.")
-    parts = list(map(open_contents, sources))
+    parts = [open_plainly(source, "combine") for source in sources]
     contents = _combined(*parts, fn, choose_some(parts[0].table, where))
     return Checkpoint(contents, delivery_of(sources[0]))
 
@@ -46,12 +47,13 @@ def _combined(*arguments: Any) -> Contents:
             )
     table = changed(first, _results(parts, function, where))
     origin = Origin(_combined, (function, where), parts)
-    return Contents(table, parts[0].metadata, origin, None, parts[0].file)
+    return Contents.derive(parts[0], table, origin)
 
 
 def _results(parts: list[Contents], function: Any, where: Choice) -> dict[str, Tensor]:
     picked = set(chosen(parts[0].table, where))
     results: dict[str, Tensor] = {}
+    call = partial(function)  # an object for this call alone, so that two never make a tie
     for name in parts[0].table:
         tensors = [part.table[name].tensor for part in parts]
         spec = tensors[0].spec
@@ -61,9 +63,7 @@ def _results(parts: list[Contents], function: Any, where: Choice) -> dict[str, T
                 "sources. They must agree in shape, and in the kind of number."
             )
         if name in picked and spec.element.family == "float":
-            results[name] = Computed(
-                _Apply(function, Cast(spec.element, False, name)), tensors, spec
-            )
+            results[name] = Computed(_Apply(call, Cast(spec.element, None, name)), tensors, spec)
     return results
 
 

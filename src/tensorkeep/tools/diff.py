@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
-from tensorkeep.errors import advice
+from tensorkeep.errors import advice, warn
 from tensorkeep.format.dtypes import U8, Array, Spec
-from tensorkeep.read.opener import Openable, open_contents
+from tensorkeep.read.opener import Openable, open_plainly
 from tensorkeep.storage.threads import capped
 from tensorkeep.tensor.base import Tensor, readable
 from tensorkeep.tensor.derived import Computed, Operation
@@ -35,6 +35,13 @@ class Diff:
     only_a: list[str]
     only_b: list[str]
     changed: dict[str, Change]
+    # The plain values of each side that the other lacks, or has another value for.
+    plain_a: dict[str, Any] = field(default_factory=dict, compare=False)
+    plain_b: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    def __bool__(self) -> bool:
+        warn("A Diff is always true, whatever it holds. Test its `equal` instead.")
+        return True
 
     @property
     def equal(self) -> bool:
@@ -56,7 +63,9 @@ def diff(
             advice("rtol and atol", "--rtol and --atol")
             + f" must be numbers of at least 0, not {rtol} and {atol}."
         )
-    left, right = (open_contents(source).table for source in (a, b))
+    sides = [open_plainly(source, "diff") for source in (a, b)]
+    left, right = (side.table for side in sides)
+    plain = [side.nesting.plain_values() if side.nesting else {} for side in sides]
     common = [name for name in left if name in right]
     pairs = {n: (readable(left[n].tensor), readable(right[n].tensor)) for n in common}
     known: dict[Hashable, _Comparison] = {}
@@ -85,7 +94,22 @@ def diff(
         [name for name in left if name not in right],
         [name for name in right if name not in left],
         changed,
+        _not_in(*plain),
+        _not_in(*plain[::-1]),
     )
+
+
+def _not_in(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in ours.items()
+        if name not in theirs or not _agree(value, theirs[name])
+    }
+
+
+def _agree(a: Any, b: Any) -> bool:
+    """Equal reprs cover NaN, and the placeholders of a PyTorch file."""
+    return type(a) is type(b) and (a == b or repr(a) == repr(b))
 
 
 class _Comparison(Operation):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from tensorkeep.checkpoint import Checkpoint, delivery_of
 from tensorkeep.errors import advice, listed, quoted
-from tensorkeep.read.opener import Openable, open_contents
+from tensorkeep.read.opener import Openable, open_plainly
 from tensorkeep.tensor.contents import Contents, Origin
 from tensorkeep.tensor.table import Entry, Table
 
@@ -23,7 +23,7 @@ def merge(
         raise ValueError(
             f"on_conflict must be 'error', 'first' or 'last', not {quoted(on_conflict)}."
         )
-    contents = _merged(*map(open_contents, checkpoints), on_conflict)
+    contents = _merged(*[open_plainly(source, "merge") for source in checkpoints], on_conflict)
     return Checkpoint(contents, delivery_of(checkpoints[0] if checkpoints else None))
 
 
@@ -38,6 +38,7 @@ def _merged(*arguments: Any) -> Contents:
             later[number].append(name)
     for number, (part, names) in enumerate(zip(parts, later, strict=True), 1):
         keys = [key for key, value in part.metadata.items() if metadata.get(key, value) != value]
+        keys = [key for key in keys if key != "format"]  # we add that one ourselves, for torch
         if on_conflict == "error" and (names or keys):
             found = [
                 f"the {kind} {listed(group)}"
@@ -58,7 +59,13 @@ def _merged(*arguments: Any) -> Contents:
         changes[numbers[0]][name] = [(name, tables[numbers[-1]][name])]
     table = Table.join([table.replace(own) for table, own in zip(tables, changes, strict=True)])
     origin = Origin(_merged, (on_conflict,), parts)
-    return Contents(table, metadata, origin, None, parts[0].file if parts else None)
+    if not parts:
+        return Contents(table, metadata, origin)
+    result: Contents = parts[0].derive(
+        table, origin, None, parts[:: -1 if on_conflict == "last" else 1]
+    )
+    result.metadata = metadata
+    return result
 
 
 def _shared_names(tables: list[Table]) -> dict[str, list[int]]:

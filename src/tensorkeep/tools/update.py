@@ -1,50 +1,35 @@
-"""`update`."""
+"""`update`: plans the files that change as a save would, and leaves the others alone."""
 
 from __future__ import annotations
 
 import json
-import os
+import sys
 from collections.abc import Iterable, Mapping
-from itertools import accumulate
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import count
+from typing import Any
 
-from tensorkeep.errors import listed, quoted
-from tensorkeep.format import header, records, skeleton
+from tensorkeep.checkpoint import delivery_of
+from tensorkeep.errors import FormatError, listed, quoted, suggestion
+from tensorkeep.format import index, leaves, records, skeleton
 from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.records import Alias
-from tensorkeep.read import safetensors, shards
-from tensorkeep.read.formats import Options, Probe
-from tensorkeep.read.opener import PathOrURL, read_location
-from tensorkeep.storage import kernel
-from tensorkeep.storage.files import BINARY
-from tensorkeep.storage.local import LocalPath, locate
+from tensorkeep.read import shards
+from tensorkeep.read.opener import PathOrURL
+from tensorkeep.storage.local import locate
 from tensorkeep.storage.location import Location
-from tensorkeep.storage.sinks import Descriptor, FileSink
-from tensorkeep.storage.source import CHUNK_BYTES
-from tensorkeep.tensor.base import Tensor
-from tensorkeep.tensor.table import Table, entry_of
-from tensorkeep.tensor.transfer import Meter, transfer
-from tensorkeep.tools.metadata import changing
+from tensorkeep.storage.threads import capped
+from tensorkeep.tensor.table import Table
+from tensorkeep.tensor.transfer import Meter, Progress
+from tensorkeep.tools.changing import Saved, SavedFile, changing, check_current
+from tensorkeep.tools.overwrite import overwrite
 from tensorkeep.write import workers
-from tensorkeep.write.emit import IntoSink
+from tensorkeep.write.aliasing import Dedup, aliases_as_they_are, find_aliases
 from tensorkeep.write.intake import take_in
-from tensorkeep.write.plan import FilePlan, plan_file
+from tensorkeep.write.plan import FilePlan, Shard, cut_shards, lay_out
 from tensorkeep.write.save import SaveResult, write_file
+from tensorkeep.write.settings import Settings, settings_of
 from tensorkeep.write.shards import Replacement
-
-_OPTIONS = Options("copy", "safetensors")
-
-
-class _File(NamedTuple):
-    name: str
-    location: Location
-    table: Table  # all that it holds, with its aliases and any stale tensors
-    header: header.Header
-    size: int
-
-    @property
-    def metadata(self) -> dict[str, str]:
-        return self.header.metadata or {}
 
 
 def update(
@@ -57,238 +42,236 @@ def update(
     storage_options: Mapping[str, Any] | None = None,
     stem: str | None = None,
     variant: str | None = None,
+    dedup: Dedup | None = None,
+    metadata: Mapping[str, str] | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
 ) -> SaveResult:
     """Add, replace and drop tensors of a saved checkpoint, all at once or not at all.
 
     Only the shards that change are written. With `in_place`, tensors of the same dtype and shape
     are overwritten where they lie: that is not atomic, and open views see it.
     """
+    location = locate(path, storage_options)
     if isinstance(drop, str):
         raise TypeError(f"drop takes a list of names, not the one string {quoted(drop)}.")
+    settings = settings_of(
+        metadata=metadata,
+        dedup="tied" if dedup is None else dedup,
+        durable=durable,
+        progress=progress,
+        threads=delivery_of(tensors).threads if threads is None else threads,
+    )
     new, dropped = take_in(tensors), set(drop)
     if both := dropped.intersection(new):
         raise ValueError(f"The names {listed(sorted(both))} are both given and dropped.")
-    with changing(locate(path, storage_options), stem, variant) as (head, index):
-        whole = read_location(head, _OPTIONS).table
-        for name in dropped:
-            entry_of(whole, name)
-        listing = {"": []} if index is None else index
-        files = [_open(name, head.parent().child(name) if name else head) for name in listing]
-        tables = shards.without_stale([file.table for file in files], listing, True, head.label)
-        homes = {name: file for file, table in zip(listing, tables, strict=True) for name in table}
+    if in_place and (dropped or dedup is not None or metadata is not None):
+        raise ValueError(
+            "in_place=True only overwrites, and cannot drop, deduplicate or change the metadata. "
+            "Leave it out."
+        )
+    with capped(settings.threads), changing(location, stem, variant) as saved:
+        change = _Change(saved, new, dropped, settings, dedup)
         if in_place:
-            return _overwrite(files, homes, new, dropped, whole.aliases(), durable)
-        plans = _plans(files, homes, new, dropped, keeps_empty=index is None)
-        if index is None:
-            for plan in plans.values():
-                write_file(plan, head, durable)
-            written = [str(head)] * len(plans), sum([plan.size for plan in plans.values()])
+            return overwrite(new, change.homes, change.old_aliases(saved.files), settings)
+        return change.write()
+
+
+class _Change:
+    def __init__(
+        self, saved: Saved, new: Table, dropped: set[str], settings: Settings, dedup: Dedup | None
+    ) -> None:
+        if not saved.files:
+            raise FormatError(f"{saved.head.label} names no shards. Save the tensors instead.")
+        self._saved, self._new, self._settings, self._dedup = saved, new, settings, dedup
+        self._dropped, self._given = dropped, {*new, *dropped}
+        tables, self._unlisted, disputed = shards.without_stale(
+            [file.table for file in saved.files], saved.listing or {"": []}, True, saved.head.label
+        )
+        if disputed - self._given:  # to rewrite one of its shards would decide for the other
+            raise FormatError(
+                f"{shards.dispute(disputed - self._given, saved.head.label)} {shards.SETTLE} Or "
+                "pass them in drop=."
+            )
+        # By file: the tensors that count, which leaves out stale copies.
+        self._live = {file.name: table for file, table in zip(saved.files, tables, strict=True)}
+        self.homes = {name: file for file in saved.files for name in self._live[file.name]}
+        for name in dropped - self.homes.keys() - disputed:
+            raise KeyError(f"There is no tensor {quoted(name)}.{suggestion(str(name), self.homes)}")
+        self._added = [name for name in new if name not in self.homes]
+        self._holder = next((file for file in saved.files if records.TREE in file.metadata), None)
+
+    def old_aliases(self, files: Iterable[SavedFile]) -> dict[str, str]:
+        return {k: v for file in files for k, v in self._live[file.name].aliases().items()}
+
+    def write(self) -> SaveResult:
+        saved, settings = self._saved, self._settings
+        tree = self._holder and _tree_after(self._holder, self._added, self._dropped)
+        touched = [file for file in saved.files if self._changes(file, tree)]
+        parts, aliases = self._shards(touched, tree)
+        spare = [file for file in saved.files if file.name not in parts]
+        moves = self._holder is not None and self._holder.name in parts
+        if moves and not any(records.TREE in own.metadata for own in parts.values()):
+            # The record's shard is empty now, and no other that is being written can take it.
+            if not spare:
+                raise ValueError(
+                    f"With no tensor left, {saved.head.label} would name no file, and its plain "
+                    "values would be lost. Save those with save_tree instead."
+                )
+            parts, aliases = self._shards([*touched, spare.pop(0)], tree)
+        names = [name for name, own in parts.items() if own.table or saved.listing is None]
+        files, targets = lay_out([parts[name] for name in names], aliases)
+        sources = [saved.source, *[file.source for file in saved.files if file.name in parts]]
+        last_check = partial(check_current, sources)
+        if saved.listing is not None:
+            written = self._replace_shards(dict(zip(names, files, strict=True)), spare, last_check)
+        elif files:
+            meter = Meter(settings.progress, files[0].size)
+            write_file(files[0], saved.head, settings.durable, meter, last_check)
+            written = [str(saved.head)], files[0].size
         else:
-            written = _replace_shards(head, files, homes, plans, durable)
-        return SaveResult(*written, read_location(head, _OPTIONS).table.aliases())
+            written = [], 0
+        return SaveResult(*written, self.old_aliases(spare) | targets)
+
+    def _changes(self, file: SavedFile, tree: str | None) -> bool:
+        return (
+            # A stale copy counts again once the index stops naming another, so those go too.
+            not self._given.isdisjoint(file.table)
+            or (file is self._holder and tree != file.metadata[records.TREE])
+            or self._settings.metadata not in (None, file.user_metadata)
+            or (self._dedup in ("none", "tied") and records.ALIASES in file.metadata)
+        )
+
+    def _shards(
+        self, touched: list[SavedFile], tree: str | None
+    ) -> tuple[dict[str, Shard], dict[str, Alias]]:
+        """What each file that is rewritten or added will store, and the aliases among all that."""
+        limit, host = self._shard_size(), None
+        if self._added:
+            host = min(touched or self._saved.files, key=lambda file: file.source.size)
+            first = self._new[self._added[0]].tensor.spec.nbytes
+            if not touched and sum(map(NBYTES, host.header.specs)) + first > limit:
+                host = None
+            touched = touched or ([host] if host else [])
+        table = Table.join([*[self._live[f.name].without(self._given) for f in touched], self._new])
+        if self._dedup is None:
+            stored = {n for f in touched for n in f.header.names if self.homes.get(n) is f}
+            aliases = aliases_as_they_are(table, stored)
+        else:
+            # Of tied names the first is stored, so the old order must hold.
+            rank = {name: i for i, name in enumerate([*self.homes, *self._added])}
+            table = table.take([table.rows[name] for name in sorted(table, key=rank.__getitem__)])
+            aliases = find_aliases(table, self._dedup)
+        rows: dict[str | None, list[int]] = {None: [], **{file.name: [] for file in touched}}
+        for row, name in enumerate(table):
+            if name not in aliases:
+                rows[self.homes[name].name if name in self.homes else None].append(row)
+        tables = {file.name: table.take(rows[file.name]) for file in touched}
+        used = sum(map(NBYTES, tables[host.name].columns.specs)) if host else 0
+        more = cut_shards(table.take(rows[None]), limit, used)
+        if host:
+            tables[host.name] = Table.join([tables[host.name], more.pop(0)])
+        more = list(filter(None, more))
+        models = {file.name: file for file in touched}
+        for name, part in zip(self._new_names(len(more)), more, strict=True):
+            tables[name], models[name] = part, host or self._saved.files[0]
+        holder = self._holder.name if self._holder else None
+        if holder in tables and not tables[holder] and self._saved.listing is not None:
+            holder = next((name for name in tables if tables[name]), None)
+        parts = {}
+        for name, model in models.items():
+            given = self._settings.metadata
+            fields = model.user_metadata if given is None else dict(given)
+            fields |= {records.TREE: tree} if tree and name == holder else {}
+            parts[name] = Shard(tables[name], fields, records.CHECKSUMS in model.metadata)
+        return parts, aliases
+
+    def _shard_size(self) -> int:
+        """No file records the size that was asked for, but the fullest shard comes close to it."""
+        if self._saved.listing is None:
+            return sys.maxsize
+        shards = [file.header.specs for file in self._saved.files]
+        # A shard of one tensor may be past that size.
+        return max(sum(map(NBYTES, specs)) for specs in [s for s in shards if s[1:]] or shards)
+
+    def _new_names(self, wanted: int) -> list[str]:
+        """The numbers go on from the old shards', which keep their names."""
+        first, head = self._saved.files[0].name, self._saved.head
+        single = index.without_number(first) if index.shard_count(first) else head.name
+        base = single.rpartition(".safetensors")[0] or "model"
+        taken = {*head.parent().names(), *self._live} if wanted else set()
+        for last in count(len(self._live) + wanted):
+            numbers = range(last - wanted + 1, last + 1)
+            names = [f"{base}-{i:05d}-of-{last:05d}.safetensors" for i in numbers]
+            if taken.isdisjoint(names):
+                break
+        return names
+
+    def _replace_shards(
+        self, plans: dict[str, FilePlan], spare: list[SavedFile], last_check: Any
+    ) -> tuple[list[str], int]:
+        head, settings = self._saved.head, self._settings
+        stored = {
+            name: dict(zip(plan.table, plan.table.columns.specs, strict=True))
+            for name, plan in plans.items()
+        }
+        for file in spare:
+            pairs = zip(file.header.names, file.header.specs, strict=True)
+            stored[file.name] = {name: spec for name, spec in pairs if self.homes[name] is file}
+        unlisted = self._unlisted - self._given
+        # What was unlisted stays so, unless the index would then not name its shard at all.
+        weight_map = {
+            name: file for file, own in stored.items() for name in (own.keys() - unlisted or own)
+        }
+        specs = [stored[file][name] for name, file in weight_map.items()]
+        fields = json.loads(self._saved.source.read(0, self._saved.source.size))
+        if not isinstance(fields.get("metadata"), dict):
+            fields["metadata"] = {}
+        fields["metadata"]["total_size"] = sum(map(NBYTES, specs))
+        if "total_parameters" in fields["metadata"]:
+            fields["metadata"]["total_parameters"] = sum([spec.size for spec in specs])
+        folder, files = head.parent(), list(plans.values())
+        replacement = Replacement(
+            folder, list(plans), weight_map, fields, head.name, "", settings.durable
+        )
+        total = len(replacement.index) + sum([file.size for file in files])
+        meter = Meter(settings.progress, total, len(replacement.index))
+
+        def fill(staged: list[Location]) -> None:
+            workers.fill(files, settings, staged, meter)
+            last_check()
+
+        replacement.run(fill)
+        return [str(folder.child(name)) for name in replacement.names], total
 
 
-def _open(name: str, location: Location) -> _File:
-    probe = Probe(location.open("copy", keep_open=False))
-    found = safetensors.read_stored(probe)[1]
-    return _File(name, location, safetensors.read(probe, _OPTIONS).table, found, probe.source.size)
-
-
-def _plans(
-    files: list[_File], homes: dict[str, str], new: Table, dropped: set[str], keeps_empty: bool
-) -> dict[str, FilePlan]:
-    """The files that change. `homes`, the file that counts for each name, is brought up to date."""
-    # A stale copy counts again once the index stops naming another, so those go too.
-    touched = [f for f in files if any(name in f.table for name in [*new, *dropped])]
-    added = [name for name in new if name not in homes]
-    if added:
-        smallest = min(touched or files, key=lambda file: file.size)
-        touched = touched or [smallest]
-        homes.update(dict.fromkeys(added, smallest.name))
-    for name in dropped:
-        del homes[name]
-    in_use = set(homes.values())
-    left = [file for file in files if keeps_empty or file.name in in_use] or files[:1]
-    holder = next((file for file in files if records.TREE in file.metadata), None)
-    tree = holder and _tree_after(holder, added, dropped)
-    if holder and (
-        tree != holder.metadata[records.TREE] or holder.name not in [f.name for f in left]
-    ):
-        holder = next((file for file in left if file is holder), left[0])
-        touched.append(holder)
-    plans = {}
-    for file in left:
-        if any(file is other for other in touched):
-            live = [name for name in file.table if homes.get(name) == file.name and name not in new]
-            entries = {name: file.table[name] for name in live}
-            entries |= {name: new[name] for name in new if homes[name] == file.name}
-            metadata = {k: v for k, v in file.metadata.items() if not k.startswith(records.PREFIX)}
-            metadata |= {records.TREE: tree} if tree and file is holder else {}
-            table = Table.of(entries)
-            aliases = _aliases(table)
-            has_checksums = records.CHECKSUMS in file.metadata
-            plans[file.name] = plan_file(table.without(aliases), metadata, aliases, has_checksums)
-    return plans
-
-
-def _aliases(table: Table) -> dict[str, Alias]:
-    """Ties, and the recorded views whose base is still there."""
-    aliases = {}
-    for name, target in table.aliases().items():
-        view = table[name].tensor.view_of()
-        is_view = view and view[0] == table[target].tensor.key()
-        aliases[name] = Alias(target, view[1] if view and is_view else None)
-    return aliases
-
-
-def _tree_after(holder: _File, added: list[str], dropped: set[str]) -> str:
+def _tree_after(holder: SavedFile, added: list[str], dropped: set[str]) -> str:
+    """The tree record with a slot for each added name, and none for a dropped one."""
     text, label = holder.metadata[records.TREE], holder.location.label
     if not added and not dropped:
         return text
 
     def pruned(node: Any) -> Any:
         pairs = skeleton.children(node)
-        if pairs is None:
+        if pairs is None:  # in a list, None keeps the later items' names
             return None if isinstance(node, skeleton.Slot) and node.name in dropped else node
         if type(node) is dict:
             return {k: pruned(v) for k, v in pairs if not isinstance(v, skeleton.Slot) or pruned(v)}
         return skeleton.rebuilt(node, [pruned(child) for _, child in pairs])
 
-    root = pruned(skeleton.decode(records.decode(records.TREE, text, label), label))
-    for name in added:
-        # Into the deepest dict that its name leads to.
-        node, rest = root, name
-        for path, level in skeleton.walk(root):
-            if path is not None and type(level) is dict and name.startswith(f"{path}."):
-                node, rest = level, name[len(path) + 1 :]
-        if type(node) is not dict or any(path == name for path, _ in skeleton.walk(root)):
+    body, fields = records.decode(records.TREE, text, label)
+    root = pruned(skeleton.decode(body, label))
+    if added:
+        taken = {path for path, node in skeleton.walk(root) if node is not None}
+        for name in added if skeleton.children(root) is None else taken.intersection(added):
             raise ValueError(
                 f"The nested state in {label} has no free place for {quoted(name)}. Load it with "
                 "load_tree, change it, and save it again."
             )
-        node[rest] = skeleton.Slot(name)
-    return skeleton.encode(root)
-
-
-def _replace_shards(
-    head: Location,
-    files: list[_File],
-    homes: dict[str, str],
-    plans: dict[str, FilePlan],
-    durable: bool,
-) -> tuple[list[str], int]:
-    stored = {
-        name: (file.name, spec)
-        for file in files
-        for names, specs in [
-            plans[file.name].table.columns[:2]
-            if file.name in plans
-            else (file.header.names, file.header.specs)
+        slots = {name: skeleton.Slot(name) for name in added}
+        old = list(leaves.leaves(root, whole_lists=False))
+        old = [
+            own._replace(value=slots.pop(own.name, own.value)) if own.steps else own for own in old
         ]
-        for name, spec in zip(names, specs, strict=True)
-        if homes.get(name) == file.name
-    }
-    source = head.open("copy", keep_open=False)
-    fields = json.loads(source.read(0, source.size))
-    totals = fields["metadata"] = (
-        fields["metadata"] if isinstance(fields.get("metadata"), dict) else {}
-    )
-    totals["total_size"] = sum([spec.nbytes for _, spec in stored.values()])
-    if "total_parameters" in totals:
-        totals["total_parameters"] = sum([spec.size for _, spec in stored.values()])
-    folder, index_name = head.parent(), head.name
-    weight_map = {name: file for name, (file, _) in stored.items()}
-    replacement = Replacement(folder, list(plans), weight_map, fields, index_name, "", durable)
-    own = list(plans.values())
-    total = len(replacement.index) + sum([plan.size for plan in own])
-    replacement.run(lambda staged: workers.fill(own, staged, durable, Meter(None, total), None))
-    return [str(folder.child(name)) for name in replacement.names], total
-
-
-def _overwrite(
-    files: list[_File],
-    homes: dict[str, str],
-    new: Table,
-    dropped: set[str],
-    aliases: dict[str, str],
-    durable: bool,
-) -> SaveResult:
-    import tempfile
-
-    by_name = {file.name: file for file in files}
-    if dropped:
-        raise ValueError("in_place=True only overwrites, and cannot drop. Leave it out.")
-    for name, entry in new.items():
-        _check_overwrite(name, entry.tensor, by_name.get(homes.get(name, "/")), aliases)
-    touched = [file for file in files if any(homes[name] == file.name for name in new)]
-    hashed = any(records.CHECKSUMS in file.metadata for file in touched)
-    starts = dict(zip(new, accumulate(map(NBYTES, new.columns.specs), initial=0), strict=False))
-    # The values may be views of the very bytes that they replace, so all are read first.
-    with tempfile.SpooledTemporaryFile(
-        4 * CHUNK_BYTES,
-        dir=touched[0].location.parent().path if touched else None,
-        prefix=".tensorkeep-",
-    ) as spool:
-        digests = dict(
-            zip(new, transfer(new, IntoSink(FileSink(spool), 0), None, hashed), strict=False)
-        )
-        headers = [
-            _header_with(file, {n: d for n, d in digests.items() if homes[n] == file.name})
-            for file in touched
-        ]
-        for file, new_header in zip(touched, headers, strict=True):
-            fd = os.open(file.location.path, os.O_WRONLY | BINARY)
-            try:
-                sink = Descriptor(fd)
-                for name, spec, begin in zip(
-                    file.header.names, file.header.specs, file.header.begins, strict=True
-                ):
-                    if name in starts and homes[name] == file.name:
-                        spool.seek(starts[name])
-                        for done in range(0, spec.nbytes, CHUNK_BYTES):
-                            data = spool.read(min(CHUNK_BYTES, spec.nbytes - done))
-                            sink.write(file.header.data_start + begin + done, [data])
-                sink.write(0, [new_header])
-                if durable:
-                    kernel.sync(fd)
-            finally:
-                os.close(fd)
-    return SaveResult([str(f.location) for f in touched], sum([f.size for f in touched]), aliases)
-
-
-def _check_overwrite(
-    name: str, tensor: Tensor, file: _File | None, aliases: dict[str, str]
-) -> None:
-    old = file and file.table[name].tensor.spec
-    if file is None:
-        problem = "is not in the checkpoint"
-    elif str(old) != str(tensor.spec):
-        problem = f"is {old} there, and {tensor.spec} here"
-    elif name in aliases or name in aliases.values():
-        problem = "shares its bytes with another name, which would change too"
-    elif not isinstance(file.location, LocalPath):
-        problem = "is not in a local file"
-    elif os.path.islink(file.location.path) or os.stat(file.location.path).st_nlink > 1:
-        problem = f"is in {file.location.label}, which is a link to a file that others may share"
-    else:
-        return
-    raise ValueError(
-        f"Tensor {quoted(name)} {problem}, so it cannot be overwritten where it lies. Leave out "
-        "in_place=True."
-    )
-
-
-def _header_with(file: _File, digests: dict[str, str]) -> bytes:
-    """The file's first bytes with these checksums, or nothing if it records none."""
-    if records.CHECKSUMS not in file.metadata:
-        return b""
-    old = records.decode(records.CHECKSUMS, file.metadata[records.CHECKSUMS], file.location.label)
-    metadata = file.metadata | {records.CHECKSUMS: records.encode(records.CHECKSUMS, old | digests)}
-    text = header.encode(file.header.names, file.header.specs, metadata)[8:].rstrip()
-    size = file.header.data_start - 8
-    if len(text) > size:
-        raise ValueError(
-            f"The header of {file.location.label} has no room for the checksums. Leave out "
-            "in_place=True."
-        )
-    return size.to_bytes(8, "little") + text.ljust(size)
+        root = leaves.assembled(old, list(slots))
+    return skeleton.encode(root, fields.get(records.TRANSFORMED) is True)

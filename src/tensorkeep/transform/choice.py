@@ -38,11 +38,15 @@ def choose_some(table: Table, where: Where) -> Choice:
     """`choose`, with a warning for a pattern that matches nothing."""
     choice = choose(table, where)
     if isinstance(choice, re.Pattern) and not any(map(choice.search, table)):
-        warn(
-            f"The pattern where={quoted(choice.pattern)} matches no name. Patterns are regular "
-            f"expressions, and the names are {listed(islice(table, 8))}."
-        )
+        warn_unmatched(choice, table, "where=")
     return choice
+
+
+def warn_unmatched(pattern: re.Pattern[str], table: Table, argument: str = "") -> None:
+    warn(
+        f"The pattern {argument}{quoted(pattern.pattern)} matches no name. Patterns are regular "
+        f"expressions, and the names are {listed(islice(table, 8))}."
+    )
 
 
 def chosen(table: Table, choice: Choice) -> list[str]:

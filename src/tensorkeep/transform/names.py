@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from tensorkeep.errors import advice, listed, quoted
+from tensorkeep.format.dtypes import Array
+from tensorkeep.tensor.contents import Contents, Origin
+from tensorkeep.tensor.nesting import LOST, plain_names
 from tensorkeep.tensor.table import Table, collision, entry_of
 from tensorkeep.transform.choice import Choice, Pattern, chosen, compiled
 
@@ -31,34 +34,69 @@ def renamed(table: Table, names: list[str]) -> Table:
 
 
 def select(
-    table: Table,
+    contents: Contents,
     include: Sequence[re.Pattern[str]],
     exclude: Sequence[re.Pattern[str]],
     where: Choice,
-) -> Table:
+) -> Contents:
+    table = contents.table
     names = table.columns.names
+    keep = _matching(names, include, exclude)
+    if where is not None:
+        keep &= np.fromiter(map(set(chosen(table, where)).__contains__, names), bool, len(names))
+
+    def change(leaves: list[str]) -> list[str | None]:
+        own = _matching(leaves, include, exclude)
+        if isinstance(where, re.Pattern):  # a function has seen only the tensors
+            own &= _matching(leaves, [where], ())
+        return [name if stays else None for name, stays in zip(leaves, own, strict=True)]
+
+    origin = Origin(select, (include, exclude, where), [contents])
+    rows = None if keep.all() else np.flatnonzero(keep).tolist()
+    return contents.derive(table.take(rows), origin, change)
+
+
+def _matching(
+    names: list[str], include: Sequence[re.Pattern[str]], exclude: Sequence[re.Pattern[str]]
+) -> Array:
     keep = np.full(len(names), not include)
     for patterns, verdict in ((include, True), (exclude, False)):
         for pattern in patterns:
             keep[np.fromiter(map(bool, map(pattern.search, names)), bool, len(names))] = verdict
-    if where is not None:
-        keep &= np.fromiter(map(set(chosen(table, where)).__contains__, names), bool, len(names))
-    return table.take(None if keep.all() else np.flatnonzero(keep).tolist())
+    return keep
 
 
-def resolve_rules(
-    names: list[str], rules: Iterable[Rule], strict: bool
-) -> tuple[list[Renaming], list[str]]:
-    """Check each rule against the names that it will meet, and run the callables.
+def matches_nothing(contents: Contents, pattern: re.Pattern[str]) -> bool:
+    """Whether a pattern matches neither a tensor's name nor a plain value's."""
+    return not any(map(pattern.search, contents.table)) and not any(
+        map(pattern.search, plain_names(contents.trees))
+    )
 
-    Gives the rules as data, and the names after the last.
-    """
-    renamings = []
+
+def rename_by(contents: Contents, rules: Iterable[Rule], strict: bool) -> Contents:
+    """Check each rule against the names that it will meet, and run the callables."""
+    renamings: list[Renaming] = []
+    names = contents.table.columns.names
+
+    def plain() -> list[str]:
+        return reduce(_after, renamings, plain_names(contents.trees))
+
     for rule in rules:
-        renaming = _changes(rule, names) if callable(rule) else _substitution(rule, names, strict)
+        renaming = (
+            _changes(rule, names) if callable(rule) else _substitution(rule, names, plain, strict)
+        )
         names = _after(names, renaming)
         renamings.append(renaming)
-    return renamings, names
+    return _rename(contents, renamings, names)
+
+
+def _rename(
+    contents: Contents, renamings: list[Renaming], names: list[str] | None = None
+) -> Contents:
+    """`names` are the tensors' new names, where those are known already."""
+    change = partial(reduce, _after, renamings)
+    table = renamed(contents.table, change(list(contents.table)) if names is None else names)
+    return contents.derive(table, Origin(_rename, (renamings,), [contents]), change)
 
 
 def _changes(function: Callable[[str], str], names: list[str]) -> dict[str, str]:
@@ -71,7 +109,9 @@ def _changes(function: Callable[[str], str], names: list[str]) -> dict[str, str]
     return changes
 
 
-def _substitution(rule: Any, names: list[str], strict: bool) -> Renaming:
+def _substitution(
+    rule: Any, names: list[str], plain: Callable[[], list[str]], strict: bool
+) -> Renaming:
     if not isinstance(rule, (tuple, list)) or len(rule) != 2:
         raise TypeError(
             f"A rule is a (pattern, replacement) pair or a function, not {quoted(rule)}. "
@@ -83,7 +123,11 @@ def _substitution(rule: Any, names: list[str], strict: bool) -> Renaming:
             f"The replacement {quoted(template)} would put its $ into the name as it is. "
             "Write \\1 or \\g<name> for a group."
         )
-    if strict and not any(map(pattern.search, names)):
+    if (
+        strict
+        and not any(map(pattern.search, names))
+        and (callable(template) or not any(map(pattern.search, plain())))
+    ):
         raise ValueError(
             f"The pattern {quoted(pattern.pattern)} matches no name. "
             + advice("Correct it, or pass rename(strict=False).", "Correct that --rename.")
@@ -104,27 +148,36 @@ def _after(names: list[str], renaming: Renaming) -> list[str]:
         raise ValueError(f"The replacement {quoted(template)} is not valid: {error}.") from None
 
 
-def rename(table: Table, renamings: Iterable[Renaming]) -> Table:
-    return renamed(table, reduce(_after, renamings, table.columns.names))
-
-
-def renumber(table: Table) -> Table:
-    paths = [name.split(".") for name in table]
-    numbers = [
-        [i for i, part in enumerate(path) if re.fullmatch("[0-9]{1,18}", part)] for path in paths
-    ]
+def renumber(contents: Contents) -> Contents:
     siblings: dict[tuple[str, ...], set[int]] = {}
-    for path, places in zip(paths, numbers, strict=True):
-        for i in places:
+    for name in contents.table:
+        path = name.split(".")
+        for i in _numbered(path):
             siblings.setdefault(tuple(path[:i]), set()).add(int(path[i]))
     ranks = {
         parent: {n: str(i) for i, n in enumerate(sorted(found))}
         for parent, found in siblings.items()
     }
-    for path, places in zip(paths, numbers, strict=True):
-        for i in reversed(places):  # from the right, while the parents still have their old numbers
-            path[i] = ranks[tuple(path[:i])][int(path[i])]
-    return renamed(table, list(map(".".join, paths)))
+
+    def new_name(name: str) -> Any:
+        path = name.split(".")
+        for i in reversed(_numbered(path)):  # from the right, while the parents have old numbers
+            level = ranks.get(tuple(path[:i]), {})
+            if int(path[i]) in level:
+                path[i] = level[int(path[i])]
+            elif level and max(level) >= len(level):
+                return LOST  # a plain value of a module with no tensors, whose number may be taken
+        return ".".join(path)
+
+    def change(names: list[str]) -> list[Any]:
+        return list(map(new_name, names))
+
+    table = renamed(contents.table, change(list(contents.table)))
+    return contents.derive(table, Origin(renumber, (), [contents]), change)
+
+
+def _numbered(path: list[str]) -> list[int]:
+    return [i for i, part in enumerate(path) if re.fullmatch("[0-9]{1,18}", part)]
 
 
 def tie(table: Table, name: str, target: str) -> Table:

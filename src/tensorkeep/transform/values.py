@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from tensorkeep.errors import advice, listed, warn
@@ -72,11 +72,13 @@ def map_values(
     concurrent: bool,
 ) -> Table:
     result: dict[str, Tensor] = {}
+    by_input: dict[Hashable, Tensor] = {}  # tied names share one result
     for name in chosen(table, where):
         tensor = table[name].tensor
         if not isinstance(tensor, Unreadable):
             new = shape[tensor.shape] if isinstance(shape, dict) else shape
             own = dtype or tensor.spec.element
             spec = Spec(own, tensor.shape if new is None else checked_shape(new, own))
-            result[name] = Produced(MapFunction(function, spec, name, concurrent), (tensor,))
+            made = Produced(MapFunction(function, spec, name, concurrent), (tensor,))
+            result[name] = by_input.setdefault(tensor.key(), made)
     return changed(table, result)

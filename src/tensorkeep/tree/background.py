@@ -1,32 +1,118 @@
-"""`BackgroundSaver`."""
+"""`BackgroundSaver`.
+
+Any line here may be interrupted by Ctrl-C, or entered again by a signal handler or a callback. So
+each save owns its copy of the tensors until it has finished, no lock is held while waiting, and
+nothing relies on `Thread.join`, which takes a thread for finished once it has been interrupted.
+"""
 
 from __future__ import annotations
 
+import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensorkeep.checkpoint import delivery_of
-from tensorkeep.errors import warn
+from tensorkeep.errors import add_note, warn
 from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage.sinks import MemorySink
+from tensorkeep.storage.sinks import FileSink, MemorySink
 from tensorkeep.storage.source import Buffer
-from tensorkeep.storage.threads import capped
+from tensorkeep.storage.threads import ProcessLock, capped
 from tensorkeep.tensor import loading
 from tensorkeep.tensor.table import Store, Table
 from tensorkeep.tensor.transfer import required_checksums, transfer
+from tensorkeep.tensor.user_code import sharing
 from tensorkeep.tree.files import taken_apart
 from tensorkeep.write.emit import IntoSink
 from tensorkeep.write.plan import FilePlan, plan
-from tensorkeep.write.save import Destination, SaveOptions, SaveResult, destination, write_all
+from tensorkeep.write.save import SaveResult, write
+from tensorkeep.write.settings import Destination, SaveOptions, checked
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+_POLL_SECONDS = 0.05
+
+
+class _Failures(list[BaseException]):
+    """Failures that have not been raised yet. A running save keeps this alive, not its saver."""
+
+    def __del__(self) -> None:
+        for failure in self:
+            warn(
+                f"A background save failed, and nothing waited for it: {failure!r}. Call "
+                "wait(), or use the BackgroundSaver in a with block.",
+                RuntimeWarning,
+            )
+
+
+class _Save:
+    """One accepted save. It runs once: on a thread of its own, or else in whoever waits for it."""
+
+    def __init__(
+        self, work: Callable[[], SaveResult], after: list[_Save], failures: list[BaseException]
+    ) -> None:
+        self.future: Future[SaveResult] = Future()
+        self.is_done = False
+        self.process = os.getpid()
+        self.thread: threading.Thread | None = None
+        self._work = [work]  # whoever takes it out runs it
+        self._after = after
+        self._failures = failures
+        self._runner: int | None = None
+        self._gate = threading.Lock()  # opens when the future is done, before its other callbacks
+        self._gate.acquire()
+        self.future.set_running_or_notify_cancel()
+        self.future.add_done_callback(self._finish)
+
+    def start(self) -> None:
+        # At exit, nothing would wait for a new thread.
+        if threading.main_thread().is_alive():
+            thread = threading.Thread(target=self._run, name="tensorkeep saver", daemon=False)
+            with suppress(RuntimeError):  # no more threads may start
+                thread.start()
+                self.thread = thread
+        if self.thread is None:
+            self._run()
+
+    def _run(self) -> None:
+        try:
+            work = self._work.pop()
+        except IndexError:
+            return
+        self._runner = threading.get_ident()
+        try:
+            while self._after:
+                self._after.pop().wait()
+            result = work()
+        except BaseException as error:
+            self._failures.append(error)
+            self.future.set_exception(error)
+        else:
+            self.future.set_result(result)
+
+    def _finish(self, _: object) -> None:
+        self.is_done = True
+        self._gate.release()
+
+    def is_awaitable(self) -> bool:
+        """False once it is done, and for code that it called, which it would wait for in turn."""
+        is_here = self.process == os.getpid() and self._runner != threading.get_ident()
+        return is_here and not self.is_done
+
+    def wait(self) -> None:
+        while self.is_awaitable():
+            if self._gate.acquire(timeout=_POLL_SECONDS):
+                self._gate.release()
+            elif self.thread is None:  # its start was interrupted
+                self._run()
 
 
 class BackgroundSaver:
@@ -37,48 +123,43 @@ class BackgroundSaver:
     """
 
     def __init__(self) -> None:
-        self._memory: Array = np.empty(0, np.uint8)
-        self._thread: threading.Thread | None = None
-        self._failure: BaseException | None = None
-        self._lock = threading.RLock()
+        self._spare: list[Array] = []  # memory that a finished save has given back
+        self._saves: list[_Save] = []  # those that may still have a thread, oldest first
+        self._failures = _Failures()
+        self._lock = ProcessLock()
 
     def save(
         self, tensors: Mapping[str, Any], dest: Destination, **save_options: Unpack[SaveOptions]
     ) -> Future[SaveResult]:
         """As `tensorkeep.save`. `progress` is called from the background."""
-        options: dict[str, Any] = dict(save_options)
-        if unknown := options.keys() - SaveOptions.__annotations__.keys():
-            raise TypeError(f"save() got an unexpected keyword argument {min(unknown)!r}")
-        if options.get("group") is not None:
+        if save_options.get("group") is not None:
             raise ValueError(
                 "A BackgroundSaver takes no group, since its collectives would race those of "
                 "training. Call tk.save or tk.save_tree on every rank."
             )
-        places = map(options.get, ("max_shard_size", "storage_options", "stem", "variant"))
-        output = destination(dest, *places)
-        threads = options.get("threads", delivery_of(tensors).threads)
-        future: Future[SaveResult] = Future()
-
-        def write() -> None:
-            try:
-                with capped(threads):
-                    durable = options.get("durable", False)
-                    rest = options.get("progress"), options.get("executor")
-                    future.set_result(write_all(files, aliases, output, durable, *rest))
-            except BaseException as error:
-                self._failure = error
-                future.set_exception(error)
-
-        with self._lock, capped(threads):
-            self.wait()
-            how = options.get("dedup", "tied"), options.get("checksums", False)
-            files, aliases = plan(tensors, options.get("metadata"), *how, output.shard_size)
-            self._snapshot(files)
-            future.set_running_or_notify_cancel()
-            thread = threading.Thread(target=write, name="tensorkeep saver", daemon=False)
-            thread.start()
-            self._thread = thread
-        return future
+        target, settings = checked(dest, save_options)
+        settings = settings._replace(threads=settings.threads or delivery_of(tensors).threads)
+        while True:
+            for earlier in self._running():
+                earlier.wait()
+            with self._lock(), capped(settings.threads):
+                if self._running():  # another thread came first
+                    continue
+                has_failed = bool(self._failures)
+                if has_failed and isinstance(target, FileSink):  # a second try would append to it
+                    self._raise_failure("This call's save was not started: call it again.")
+                planned = plan(tensors, settings)
+                memory = self._snapshot(planned.files)
+                work = partial(_write_and_give_back, memory, self._spare, planned, target, settings)
+                own = _Save(work, self._running(), self._failures)
+                self._saves.append(own)
+            break
+        own.start()
+        if has_failed or own.thread is None:
+            self._raise_failure(
+                "This call's save was started all the same." if has_failed else None
+            )
+        return own.future
 
     def save_tree(
         self, tree: Any, dest: Destination, **save_options: Unpack[SaveOptions]
@@ -86,33 +167,59 @@ class BackgroundSaver:
         """As `tensorkeep.save_tree`."""
         return self.save(taken_apart(tree), dest, **save_options)
 
-    def _snapshot(self, files: list[FilePlan]) -> None:
-        """Copy each file's data. Ties and views are in its header by now."""
+    def _running(self) -> list[_Save]:
+        for own in list(self._saves):
+            if own.is_done and not (own.thread and own.thread.is_alive()):
+                with suppress(ValueError):
+                    self._saves.remove(own)
+        return [own for own in list(self._saves) if own.is_awaitable()]
+
+    def _snapshot(self, files: list[FilePlan]) -> Array:
+        """Copy each file's data, and return the memory. Ties and views are in its header by now."""
         size = sum([file.data_size for file in files])
-        if self._memory.size < size:
-            self._memory = np.empty(0, np.uint8)  # the old goes before the new comes
-            self._memory = np.empty(size, np.uint8)
-        source, start = Buffer(self._memory, "view"), 0
+        memory = np.empty(0, np.uint8)
+        with suppress(IndexError):
+            memory = self._spare.pop()
+        self._spare.clear()
+        if memory.size < size:
+            del memory  # the old goes before the new comes
+            memory = np.empty(size, np.uint8)
+        start = 0
         for file in files:
-            table = file.table
+            table, part = file.table, memory[start : start + file.data_size]
             if file.checksums:  # they must not bless damage
                 tensors = map(table.tensor_at, range(len(table)))
                 loading.check([c for own in tensors for c in required_checksums(own, every=True)])
-            transfer(table, IntoSink(MemorySink(self._memory), start))
+            with sharing(file.results):
+                transfer(table, IntoSink(MemorySink(part), 0))
             offsets = list(accumulate(map(NBYTES, table.columns.specs), initial=0))[:-1]
-            stores = [Store(source, start)] * len(table)
+            # A source for each file, since an executor pickles it into that file's task.
+            stores = [Store(Buffer(part, "view"), 0)] * len(table)
             file.table = Table(table.columns._replace(items=stores, offsets=offsets))
             start += file.data_size
+        return memory
 
     def wait(self) -> None:
-        """Return when no save is running, and raise its failure if it had one."""
-        with self._lock:
-            if self._thread is not None:
-                self._thread.join()
-            self._thread = None
-            failure, self._failure = self._failure, None
-        if failure is not None:
-            raise failure
+        """Return when no save is running, and raise the failure of one if it had any."""
+        while True:
+            for own in self._running():
+                own.wait()
+            # Its callbacks may start another save. Two callbacks must not wait for each other.
+            threads = [own.thread for own in list(self._saves) if own.thread and own.is_done]
+            for thread in () if threading.current_thread() in threads else threads:
+                thread.join()
+            if not self._running():
+                break
+        self._raise_failure()
+
+    def _raise_failure(self, note: str | None = None) -> None:
+        with self._lock():
+            failure = self._failures.pop(0) if self._failures else None
+        if failure is None:
+            return
+        if note:
+            add_note(failure, f"This is the failure of an earlier background save. {note}")
+        raise failure
 
     def __enter__(self) -> BackgroundSaver:
         return self
@@ -121,12 +228,11 @@ class BackgroundSaver:
         try:
             self.wait()
         finally:
-            self._memory = np.empty(0, np.uint8)
+            self._spare.clear()
 
-    def __del__(self) -> None:
-        if self._failure is not None:
-            warn(
-                f"A background save failed, and nothing waited for it: {self._failure!r}. Call "
-                "wait(), or use the BackgroundSaver in a with block.",
-                RuntimeWarning,
-            )
+
+def _write_and_give_back(memory: Array, spare: list[Array], *arguments: Any) -> SaveResult:
+    try:
+        return write(*arguments)
+    finally:
+        spare.append(memory)

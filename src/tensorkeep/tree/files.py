@@ -13,6 +13,7 @@ from tensorkeep.checkpoint import contents_of, delivery_of
 from tensorkeep.errors import quoted
 from tensorkeep.format import skeleton
 from tensorkeep.read.opener import Openable, OpenOptions, open, with_options
+from tensorkeep.tensor.nesting import warn_of_lost
 from tensorkeep.tree.flat import add_new, unflatten
 from tensorkeep.tree.nodes import (
     children,
@@ -24,7 +25,8 @@ from tensorkeep.tree.nodes import (
     state_children,
 )
 from tensorkeep.write.plan import WithTree
-from tensorkeep.write.save import SAVE_OPTIONS, Destination, SaveOptions, SaveResult, save
+from tensorkeep.write.save import SAVE_OPTIONS, SaveResult, save_made
+from tensorkeep.write.settings import Destination, SaveOptions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -35,15 +37,7 @@ def save_tree(tree: Any, dest: Destination, **save_options: Unpack[SaveOptions])
 
     A tree may hold modules, optimizers and other objects with `state_dict`, and jax's pytrees.
     """
-    if save_options.get("group") is None:
-        return save(taken_apart(tree), dest, **save_options)
-    from tensorkeep.write import ranks
-
-    return save(
-        ranks.Group(save_options["group"]).all_or_none(lambda: taken_apart(tree)),
-        dest,
-        **save_options,
-    )
+    return save_made(lambda: taken_apart(tree), dest, save_options)
 
 
 with_options(save_tree, text=SAVE_OPTIONS)
@@ -97,9 +91,12 @@ def load_tree(source: Openable, **open_options: Unpack[OpenOptions]) -> Any:
     """What `save_tree` saved, or a PyTorch file's whole object. Other sources are unflattened."""
     checkpoint = open(source, **open_options)
     contents, delivery = contents_of(checkpoint), delivery_of(checkpoint)
-    if contents.nesting is None:
+    nesting = contents.nesting
+    if nesting is None or (nesting.is_transformed and not nesting.record):
+        warn_of_lost(nesting.left_out() if nesting else ())
         return unflatten(delivery.load(contents.table))
-    shape = contents.nesting.skeleton()
+    warn_of_lost(nesting.lost)
+    shape = nesting.skeleton()
     unplaced = delivery.load(contents.table)
     tensors = dict(unplaced)
 

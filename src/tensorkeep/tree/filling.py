@@ -18,6 +18,7 @@ from tensorkeep.tensor.overlap import Written
 from tensorkeep.tensor.stored import InMemory
 from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import transfer
+from tensorkeep.tensor.user_code import SharedResults, sharing
 from tensorkeep.tree.matching import identity
 from tensorkeep.tree.nodes import is_key
 
@@ -64,6 +65,10 @@ class Filling:
         self._wanted.setdefault(key, (name, old, tensor, in_place))
 
     def run(self) -> dict[str, Any]:
+        with sharing(SharedResults([tensor for _, _, tensor, _ in self._wanted.values()])):
+            return self._run()
+
+    def _run(self) -> dict[str, Any]:
         self._copy_what_will_change()
         made: dict[Hashable, Any] = {}
         groups: dict[Any, dict[Hashable, tuple[str, Any, Tensor, bool]]] = {}

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from tensorkeep import frameworks
-from tensorkeep.errors import quoted, suggestion
+from tensorkeep.errors import listed, quoted, suggestion, warn
 from tensorkeep.format import dtypes, skeleton
 from tensorkeep.format.dtypes import Spec
 from tensorkeep.read.pytorch.objects import Placeholder
 from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.contents import Contents
+from tensorkeep.tensor.nesting import warn_of_lost
 from tensorkeep.tensor.rounding import cast
 from tensorkeep.tensor.stored import InMemory
 from tensorkeep.tree.files import as_dtype, torch_dtype
@@ -100,7 +101,13 @@ class Matcher:
         }
         self._kinds = {node.name: node.kind for _, node in nodes if isinstance(node, skeleton.Slot)}
         # A flat file holds no plain values, and a PyTorch file holds many that nobody wants back.
-        self._offers_values = bool(nesting and (nesting.record or nesting.is_whole))
+        self._is_transformed = bool(nesting and nesting.is_transformed)
+        self._offers_values = bool(
+            nesting and (nesting.record or nesting.is_whole) and not nesting.is_transformed
+        )
+        self._nesting = nesting
+        self._unlisted = contents.unlisted
+        self._unfilled: list[str] = []  # plain leaves that keep the template's value unreported
         self._needs_values = self._offers_values or needs_every_value
 
     def is_whole(self, name: str, node: Any) -> bool:
@@ -124,13 +131,21 @@ class Matcher:
                 self.matches[name] = fitted_tensor(old, self.table[name].tensor, name)
             elif name in self.values:
                 self.matches[name] = _fitted_value(old, self.values[name], name)
-                self.use(name, self.values[name])
+                self.use(None if self.values[name] is self.root else name, self.values[name])
             else:
                 if wants_tensor(old) or self._needs_values:
                     self.report.missing.append(name)
+                else:
+                    self._unfilled.append(name)
                 return
         except MismatchError as mismatch:
-            self.report.mismatched[name] = str(mismatch)
+            is_optional = self._is_transformed and not self._needs_values
+            if not is_optional or name in self.table or wants_tensor(old):
+                self.report.mismatched[name] = str(mismatch)
+            else:
+                warn(
+                    f"The plain value {quoted(name)} {mismatch}, so it keeps the template's value."
+                )
         else:
             self.report.loaded.append(name)
 
@@ -154,7 +169,23 @@ class Matcher:
             for name, node in self.values.items()
             if self._offers_values and skeleton.children(node) is None
         ]
-        self.report.unused.extend(n for n in [*self.table, *values] if n not in self._seen)
+        unused = [name for name in [*self.table, *values] if name not in self._seen]
+        if self._unlisted:
+            unused = [
+                n for n in unused if n in values or self.table[n].source_name not in self._unlisted
+            ]
+        self.report.unused.extend(unused)
+        if self._nesting and self._is_transformed:
+            warn_of_lost(self._nesting.lost)
+            spare = self._unfilled and [
+                name for name in self._nesting.plain_values() if name not in self._seen
+            ]
+            if spare:
+                warn(
+                    f"The plain values {listed(self._unfilled, 8)} keep the template's values, "
+                    f"while the checkpoint's {listed(spare, 8)} have no place in it. If they are "
+                    "the same, rename them by a pattern: a function renames only tensors."
+                )
         return self.report
 
 

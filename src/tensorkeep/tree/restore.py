@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Hashable, MutableMapping
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorkeep.checkpoint import contents_of, delivery_of
-from tensorkeep.errors import RestoreError, listed, quoted
+from tensorkeep.checkpoint import Checkpoint, contents_of, delivery_of
+from tensorkeep.errors import RestoreError, listed, quoted, warn
 from tensorkeep.format import skeleton
 from tensorkeep.read.opener import Openable, SourceOptions, open, with_options
 from tensorkeep.storage.threads import capped
@@ -92,6 +93,13 @@ class _Restoration:
     def __init__(
         self, tree: Any, source: Openable, in_place: bool, device: Any, options: Any
     ) -> None:
+        if isinstance(tree, (str, os.PathLike, Checkpoint)) and not isinstance(
+            source, (str, os.PathLike, bytes, Checkpoint)
+        ):
+            warn(
+                f"The template is a {type(tree).__name__}, and the source a "
+                f"{type(source).__name__}. They may be swapped: the template comes first."
+            )
         checkpoint = open(source, **{"mode": "copy", **options})
         self._threads = delivery_of(checkpoint).threads
         self._matcher = Matcher(contents_of(checkpoint), needs_every_value=in_place)
@@ -131,7 +139,10 @@ class _Restoration:
             return old if stays else made.get(name, old)
 
         container = _updated if self._in_place else same_type_as
-        return _visit(self._tree, leaf, container, self._is_whole), report
+        result = _visit(self._tree, leaf, container, self._is_whole)
+        if self._in_place and type(self._tree) is list:  # it may have been one plain value
+            self._tree[:] = result
+        return result, report
 
     def _only_loaded(self, state: Any, path: str | None) -> Any:
         report = self._matcher.report
@@ -220,7 +231,7 @@ class _Restoration:
             def needs_parent(node: Any, pairs: Pairs) -> bool:
                 return any(needs for _, needs in pairs) and not _can_change(node)
 
-            if _visit(
+            if type(self._tree) is not list and _visit(
                 self._tree,
                 lambda name, old: name in replaced and not is_stateful(old),
                 needs_parent,

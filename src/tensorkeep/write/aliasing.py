@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import Literal, NamedTuple
 
 from tensorkeep.format.dtypes import Shape
@@ -21,6 +21,19 @@ def find_aliases(table: Table, dedup: Dedup) -> dict[str, Alias]:
     views = _views(table, ties) if dedup == "views" else {}
     # Readers refuse chains, so a name tied to a view gets that view's record.
     return views | {name: views.get(target) or Alias(target) for name, target in ties.items()}
+
+
+def aliases_as_they_are(table: Table, stored: Container[str]) -> dict[str, Alias]:
+    """The ties, and the recorded views whose base is left, except for the names in `stored`."""
+    names = table.columns.names
+    table = table.take(sorted(range(len(names)), key=lambda row: names[row] not in stored))
+    aliases = {}
+    for name, target in table.aliases().items():
+        if name not in stored:
+            view = table[name].tensor.view_of()
+            is_view = view and view[0] == table[target].tensor.key()
+            aliases[name] = Alias(target, view[1] if view and is_view else None)
+    return aliases
 
 
 class _Region(NamedTuple):

@@ -9,6 +9,7 @@ from tensorkeep.format.dtypes import Array
 from tensorkeep.storage.sinks import Chunk, Sink
 from tensorkeep.tensor.jobs import Job, Piece
 from tensorkeep.tensor.transfer import Meter, Target, transfer
+from tensorkeep.tensor.user_code import sharing
 from tensorkeep.write.plan import FilePlan
 
 
@@ -30,16 +31,19 @@ class IntoSink(Target):
         return not self._sink.is_positioned()
 
 
-def emit(file: FilePlan, sink: Sink, meter: Meter | None = None) -> None:
+def emit(file: FilePlan, sink: Sink, meter: Meter | None = None, hashed: bool = False) -> list[str]:
+    """Write a file. With checksums or `hashed`, return the SHA-256 of each of its tensors."""
     header, expected = file.header, None
     if file.checksums and not sink.can_rewind():
-        expected = transfer(file.table, Target(), hashed=True)
+        with sharing(None):
+            expected = transfer(file.table, Target(), hashed=True)
         header = file.header_with(expected)
     sink.reserve(file.size)
     sink.write(0, [header])
     if meter:
         meter.add(len(header))
-    digests = transfer(file.table, IntoSink(sink, len(header)), meter, file.checksums)
+    with sharing(file.results):
+        digests = transfer(file.table, IntoSink(sink, len(header)), meter, hashed or file.checksums)
     if file.checksums and expected is None:
         sink.write(0, [file.header_with(digests)])
     elif file.checksums and expected and digests != expected:
@@ -48,3 +52,4 @@ def emit(file: FilePlan, sink: Sink, meter: Meter | None = None) -> None:
             f"Tensor {quoted(name)} gave other values the second time, so its checksum is wrong. A "
             "stream that cannot seek takes two passes: make it deterministic, or save to a path."
         )
+    return digests

@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
-from typing import Any, get_args
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from tensorkeep.checkpoint import contents_of, is_checkpoint
-from tensorkeep.errors import advice, quoted
+from tensorkeep.errors import advice
 from tensorkeep.format import header, limits, records
 from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.dtypes import Spec
 from tensorkeep.format.records import Alias
-from tensorkeep.tensor.base import Tensor, walk
+from tensorkeep.tensor.base import walk
+from tensorkeep.tensor.nesting import warn_of_lost
 from tensorkeep.tensor.table import Table
-from tensorkeep.write.aliasing import Dedup, find_aliases
+from tensorkeep.tensor.user_code import SharedResults
+from tensorkeep.write.aliasing import find_aliases
 from tensorkeep.write.intake import take_in
+from tensorkeep.write.settings import Settings
 
 # accelerate and transformers 4 refuse a file that has metadata, as our records are, without this.
 TORCH_METADATA = {"format": "pt"}
-_DEDUPS = get_args(Dedup)
-_UNITS = {"": 1, "K": 1000, "M": 1000**2, "G": 1000**3, "T": 1000**4}
-_UNITS |= {"KI": 1 << 10, "MI": 1 << 20, "GI": 1 << 30, "TI": 1 << 40}
 
 
 class FilePlan:
     """One file. `metadata` is written as it is given, and left out if it is None."""
+
+    results: SharedResults | None = None  # the function results that it shares with other files
 
     def __init__(
         self, table: Table, metadata: dict[str, str] | None, checksums: bool = False
@@ -37,7 +38,7 @@ class FilePlan:
             order.sort(key=[spec.element.rank for spec in specs].__getitem__)
         self.table = table if order == rows else table.take(order)
         self.metadata = metadata
-        self.checksums = checksums and bool(order)
+        self.checksums = checksums and bool(order or records.TREE in (metadata or ()))
         # Digests have a fixed length, so this holds their place until they are known.
         self.header = self.header_with(["0" * 64] * len(order))
         self.data_size = sum(map(NBYTES, specs))
@@ -47,8 +48,9 @@ class FilePlan:
         metadata = self.metadata
         names, specs = self.table.columns[:2]
         if self.checksums:
-            record = records.encode(records.CHECKSUMS, dict(zip(names, digests, strict=True)))
-            metadata = {**(metadata or {}), records.CHECKSUMS: record}
+            metadata = records.with_checksums(
+                metadata or {}, dict(zip(names, digests, strict=True))
+            )
         return header.encode(names, specs, metadata)
 
 
@@ -58,73 +60,79 @@ class WithTree(dict[str, Any]):
     record: str | None = None
 
 
-def plan(
-    tensors: Any,
-    metadata: Mapping[str, str] | None,
-    dedup: Dedup,
-    checksums: bool,
-    shard_size: int | None = None,
-) -> tuple[list[FilePlan], dict[str, str]]:
-    """The files, and the aliases among their tensors."""
-    if dedup not in _DEDUPS:
-        raise ValueError(f"dedup must be 'tied', 'views' or 'none', not {quoted(dedup)}.")
+class Shard(NamedTuple):
+    """What one file is to store, before the aliases are added to its metadata."""
+
+    table: Table
+    metadata: dict[str, str]
+    checksums: bool
+
+
+class SavePlan(NamedTuple):
+    files: list[FilePlan]
+    aliases: dict[str, str]  # name -> the stored tensor whose bytes it shares
+
+
+def plan(tensors: Any, settings: Settings) -> SavePlan:
+    """Decide which tensors are stored, and where. Every bad value raises here."""
+    metadata = settings.metadata
     tree = tensors.record if type(tensors) is WithTree else None
     if is_checkpoint(tensors):
         contents = contents_of(tensors)
         metadata = contents.metadata if metadata is None else metadata
-        tree = contents.nesting.record if contents.nesting else None
-    common = {} if metadata is None else records.check_metadata(metadata)
+        if nesting := contents.nesting:
+            tree = nesting.record
+            warn_of_lost(nesting.left_out())
+    common = records.check_metadata(metadata) if metadata else {}
     table = take_in(tensors)
-    aliases = find_aliases(table, dedup)
-    if not common and (aliases or checksums or tree) and holds_torch(table):
+    aliases = find_aliases(table, settings.dedup)
+    if not common and (aliases or settings.checksums or tree) and holds_torch(table):
         common = dict(TORCH_METADATA)
     table = table.without(aliases)
-    shards = [table] if shard_size is None else _fill(table, shard_size)
-    files: list[FilePlan] = []
-    for shard, own in zip(shards, _distribute(aliases, shards), strict=True):
-        fields = common if files or tree is None else {**common, records.TREE: tree}
-        files.append(plan_file(shard, fields, own, checksums))
-    return files, {name: alias.target for name, alias in aliases.items()}
-
-
-def plan_file(
-    table: Table, metadata: dict[str, str], aliases: dict[str, Alias], checksums: bool
-) -> FilePlan:
-    if not aliases:
-        return FilePlan(table, metadata or None, checksums)
-    file = FilePlan(
-        table, {**metadata, records.ALIASES: records.encode_aliases(aliases)}, checksums
+    first, *rest = (
+        [table] if settings.shard_size is None else cut_shards(table, settings.shard_size)
     )
-    _check_views(file, aliases)
-    return file
+    shards = [Shard(first, {**common, records.TREE: tree} if tree else common, settings.checksums)]
+    return lay_out(shards + [Shard(part, common, settings.checksums) for part in rest], aliases)
+
+
+def lay_out(shards: Sequence[Shard], aliases: dict[str, Alias]) -> SavePlan:
+    """The files for these shards. Each alias is recorded in its target's file."""
+    recorded: list[dict[str, Alias]] = [{} for _ in shards]
+    if aliases:
+        homes = {n: own for shard, own in zip(shards, recorded, strict=True) for n in shard.table}
+        for name, alias in aliases.items():
+            homes[alias.target][name] = alias
+    files = []
+    for (table, metadata, checksums), own in zip(shards, recorded, strict=True):
+        fields = {**metadata, records.ALIASES: records.encode_aliases(own)} if own else metadata
+        files.append(FilePlan(table, fields or None, checksums))
+        if own:
+            _check_views(files[-1], own)
+    if len(files) > 1:
+        results = SharedResults([tensor for file in files for tensor in file.table.objects()])
+        for file in files:
+            file.results = results
+    return SavePlan(files, {name: alias.target for name, alias in aliases.items()})
 
 
 def holds_torch(table: Table) -> bool:
-    tensors = [item for item in table.columns.items if isinstance(item, Tensor)]
-    return any(tensor.is_from_torch for tensor in walk(*tensors))
+    return any(tensor.is_from_torch for tensor in walk(*table.objects()))
 
 
-def _fill(table: Table, shard_size: int) -> list[Table]:
-    """Greedily, in the mapping's order. A tensor above the size gets a shard to itself."""
+def cut_shards(table: Table, shard_size: int, used: int = 0) -> list[Table]:
+    """Fill shards greedily, in order. A tensor above the size gets a shard to itself.
+
+    The first shard holds `used` bytes already.
+    """
     shards: list[list[int]] = [[]]
-    filled = 0
     for row, spec in enumerate(table.columns.specs):
-        if shards[-1] and filled + spec.nbytes > shard_size:
+        if (shards[-1] or used) and used + spec.nbytes > shard_size:
             shards.append([])
-            filled = 0
+            used = 0
         shards[-1].append(row)
-        filled += spec.nbytes
+        used += spec.nbytes
     return [table.take(rows) for rows in shards]
-
-
-def _distribute(aliases: dict[str, Alias], shards: list[Table]) -> list[dict[str, Alias]]:
-    """Each alias is recorded in its target's shard."""
-    result: list[dict[str, Alias]] = [{} for _ in shards]
-    if aliases:
-        homes = {name: own for shard, own in zip(shards, result, strict=True) for name in shard}
-        for name, alias in aliases.items():
-            homes[alias.target][name] = alias
-    return result
 
 
 def _check_views(file: FilePlan, aliases: dict[str, Alias]) -> None:
@@ -139,22 +147,3 @@ def _check_views(file: FilePlan, aliases: dict[str, Alias]) -> None:
             f"The views add up to {expanded:,} bytes, past the limit of {most:,} for a file of "
             "this size. Save fewer of them, or pass " + advice("dedup='tied'.", "--dedup tied.")
         )
-
-
-def shard_bytes(size: int | str | None) -> int | None:
-    if size is None:
-        return None
-    if isinstance(size, bool) or not (isinstance(size, str) or hasattr(size, "__index__")):
-        raise TypeError(
-            f"max_shard_size must be an int or a string such as '5GB', not {quoted(size)}."
-        )
-    found = re.fullmatch(r"(\d+)(?:\.(\d+))? *([KMGT]I?|)B?", str(size).strip().upper())
-    if found:
-        fraction = found[2] or ""
-        nbytes = int(found[1] + fraction) * _UNITS[found[3]] // int(10 ** len(fraction))
-        if nbytes:
-            return nbytes
-    raise ValueError(
-        f"{advice('max_shard_size', '--max-shard-size')} must be a positive size such as 1000000, "
-        f"'5GB' or '2GiB', not {quoted(size)}."
-    )

@@ -7,7 +7,8 @@ rank with nothing left to write goes on serving rounds until all are done. Rank 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from tensorkeep.checkpoint import Checkpoint
-from tensorkeep.errors import Error, listed, quoted
+from tensorkeep.errors import Error, quoted
 from tensorkeep.format import pieces
 from tensorkeep.format.dtypes import Array, Spec
 from tensorkeep.frameworks.torch import FRAMEWORK, is_distributed
@@ -24,15 +25,18 @@ from tensorkeep.storage.location import Location
 from tensorkeep.storage.source import Source
 from tensorkeep.tensor.base import Reindex, Tensor, box_at
 from tensorkeep.tensor.blocks import boxes_between, copy_into
-from tensorkeep.tensor.checksum import sha256
 from tensorkeep.tensor.stored import Stored
-from tensorkeep.tensor.transfer import Meter, Progress, Target, transfer
-from tensorkeep.write.plan import FilePlan, WithTree
-from tensorkeep.write.save import Output, SaveResult, publish
-from tensorkeep.write.workers import fill_one
+from tensorkeep.tensor.table import Table
+from tensorkeep.tensor.transfer import Meter
+from tensorkeep.tensor.user_code import sharing
+from tensorkeep.write import agreement
+from tensorkeep.write.plan import FilePlan, SavePlan, WithTree, plan
+from tensorkeep.write.publishing import publish
+from tensorkeep.write.save import SaveResult
+from tensorkeep.write.settings import Destination, SaveOptions, Settings, checked
+from tensorkeep.write.workers import check_arrived, fill_one
 
 T = TypeVar("T")
-Planner = Callable[[Any], tuple[list[FilePlan], dict[str, str]]]
 
 _DONE, _FAILED = -1, -2  # in place of a tensor's number in a wish
 _MOST_WRITERS = 16  # in one round, a rank may send a chunk to each
@@ -99,16 +103,31 @@ class _Distributed(Source):
         self.box: pieces.Box = tuple([part.start for part in region.ranges]), region.shape
         holds = value.device_mesh.get_coordinate() is not None
         self.piece = FRAMEWORK.download(piece, name) if holds else None
+        self._is_replicated = any(placement.is_replicate() for placement in value.placements)
         self.senders: dict[int, pieces.Box] = {}  # by rank, one for each box
         self._rounds = rounds
         self._number = len(rounds.sources)
         rounds.sources.append(self)
 
-    def choose_senders(self, boxes: list[pieces.Box | None]) -> None:
+    def held(self) -> tuple[pieces.Box, str] | None:
+        """The box that this rank holds, with a digest if other ranks hold it too."""
+        if self.piece is None:
+            return None
+        table = Table.of_tensors({"": self.piece})
+        return self.box, agreement.digests(table)[""] if self._is_replicated else ""
+
+    def choose_senders(self, held: Sequence[tuple[pieces.Box, str] | None]) -> None:
         holders: dict[pieces.Box, list[int]] = {}
-        for rank, box in enumerate(boxes):
-            if box is not None:
-                holders.setdefault(box, []).append(rank)
+        for rank, own in enumerate(held):
+            if own is not None:
+                ranks = holders.setdefault(own[0], [])
+                ranks.append(rank)
+                if held[ranks[0]] != own:
+                    raise ValueError(
+                        f"Ranks {ranks[0]} and {rank} hold different values for their replicas of "
+                        f"tensor {quoted(self.label)}, and only one would be saved. Broadcast it "
+                        "first, or shard what is each rank's own."
+                    )
         if problem := pieces.tiling_problem(self.spec.shape, list(holders)):
             raise ValueError(
                 f"In this group, the pieces of tensor {quoted(self.label)} {problem}. Pass a group "
@@ -137,6 +156,9 @@ class _Rounds:
         self.sources: list[_Distributed] = []
         self._group = group
         self._failure: BaseException | None = None  # of serving another rank
+
+    def numbers(self) -> dict[Any, int]:
+        return {source: number for number, source in enumerate(self.sources)}
 
     def serve_after(self, write: Callable[[], object]) -> None:
         nothing = np.empty(0, np.uint8)
@@ -217,46 +239,65 @@ def _laid_out(side: list[list[Any]], data: Array) -> Iterator[tuple[_Distributed
             done += _padded(source, part[3])
 
 
-def save(
-    tensors: Mapping[str, Any],
-    planner: Planner,
-    output: Output,
-    durable: bool,
-    progress: Progress | None,
-    process_group: Any,
-) -> SaveResult:
-    group = Group(process_group)
+def save(make: Callable[[], Any], dest: Destination, options: SaveOptions) -> SaveResult:
+    group = Group(options["group"])
     rounds = _Rounds(group)
-    files, aliases = group.all_or_none(lambda: planner(_with_sources(tensors, rounds)))
-    _check_alike(group.share(lambda: _summary(files, rounds)))
-    boxes = group.share(lambda: [source.piece and source.box for source in rounds.sources])
-    for source, own in zip(rounds.sources, zip(*boxes, strict=True), strict=True):
-        source.choose_senders(list(own))
-    assert isinstance(output.target, Location)
 
-    def fill(staged: Any = None) -> None:
-        # Files that wait on rank 0's own disk for one commit are out of the others' reach.
-        is_shared = staged and type(staged[0]) is type(output.target)
-        staged, is_shared = group.share(lambda: (staged, is_shared))[0]
-        writers = min(group.size, _MOST_WRITERS) if is_shared else 1
-        own = range(group.rank, len(files), writers) if group.rank < writers else range(0)
-        meter = Meter(progress, sum([files[i].size for i in own]))
+    def prepare() -> tuple[Any, Settings, SavePlan]:
+        target, settings = checked(dest, options)
+        return target, settings, plan(_with_sources(make(), rounds), settings)
 
-        def write() -> None:
-            for i in own:
-                fill_one(files[i], staged[i], durable, meter)
+    target, settings, (files, aliases) = group.all_or_none(prepare)
+    with threads.capped(settings.threads):
+        agreement.check_destinations(group.share(lambda: agreement.destination(target, settings)))
+        agreement.check_tensors(group.share(lambda: agreement.summary(files, rounds.numbers())))
+        held = group.share(lambda: [source.held() for source in rounds.sources])
+        for source, own in zip(rounds.sources, zip(*held, strict=True), strict=True):
+            source.choose_senders(own)
 
-        group.share(lambda: rounds.serve_after(write))
+        def commit() -> tuple[list[str], int] | None:
+            write = partial(_write_share, files, target, settings, rounds, group)
+            if group.rank:
+                write(None)
+                return None
+            return publish(files, target, settings._replace(progress=None), lambda s, _: write(s))
 
-    def commit() -> tuple[list[str], int] | None:
-        if group.rank:
-            fill()
-            return None
-        return publish(files, output, lambda staged, _: fill(staged), durable, None)
-
-    # If rank 0 fails before it calls `fill`, its `share` here meets the others' first one there.
-    names, nbytes = group.share(commit)[0]
+        # If rank 0 fails before it writes, its `share` here meets the others' first one there.
+        names, nbytes = group.share(commit)[0]
     return SaveResult(names, nbytes, aliases)
+
+
+def _write_share(
+    files: list[FilePlan],
+    target: Location,
+    settings: Settings,
+    rounds: _Rounds,
+    group: Group,
+    staged: Any,
+) -> None:
+    """Write this rank's files, under the temporary names that rank 0 passes."""
+    # Files that wait on rank 0's own disk for one commit are out of the others' reach.
+    is_shared = staged and type(staged[0]) is type(target)
+    staged, is_shared = group.share(lambda: (staged, is_shared))[0]
+    writers = min(group.size, _MOST_WRITERS) if is_shared else 1
+    own = range(group.rank, len(files), writers) if group.rank < writers else range(0)
+    meter = Meter(settings.progress, sum([files[i].size for i in own]))
+    made: dict[str, str] = {}  # functions run only once, so their results are compared afterwards
+
+    def write() -> None:
+        for i, file in enumerate(files):
+            table, rows = file.table, agreement.function_rows(file)
+            if i in own:
+                digests = fill_one(file, staged[i], settings.durable, meter, bool(rows))
+                made.update({table.columns.names[row]: digests[row] for row in rows})
+            else:
+                with sharing(file.results):
+                    made.update(agreement.digests(table.take(rows)))
+
+    group.share(lambda: rounds.serve_after(write))
+    agreement.check_tensors(group.share(lambda: (made, "")))
+    if not group.rank and writers > 1:
+        check_arrived(files, staged, "ranks")
 
 
 def _with_sources(tensors: Any, rounds: _Rounds) -> Any:
@@ -276,40 +317,3 @@ def _with_sources(tensors: Any, rounds: _Rounds) -> Any:
                 made[key].is_from_torch = True
             result[name] = made[key]
     return result
-
-
-def _summary(files: list[FilePlan], rounds: _Rounds) -> tuple[dict[str, Any], str]:
-    """All that must be the same on every rank: of each tensor, and of the rest."""
-    numbers: dict[Any, int] = {source: number for number, source in enumerate(rounds.sources)}
-    tensors: dict[str, Any] = {}
-    rest = sha256()
-    for file in files:
-        rest.update(file.header)
-        names, specs, items = file.table.columns[:3]
-        found: list[Any] = [numbers.get(getattr(item, "source", None)) for item in items]
-        plain = [row for row, number in enumerate(found) if number is None]
-        for row, digest in zip(
-            plain, transfer(file.table.take(plain), Target(), hashed=True), strict=True
-        ):
-            found[row] = digest
-        tensors |= {
-            name: (str(spec), own) for name, spec, own in zip(names, specs, found, strict=True)
-        }
-    return tensors, rest.hexdigest()
-
-
-def _check_alike(summaries: list[tuple[dict[str, Any], str]]) -> None:
-    first, first_rest = summaries[0]
-    for rank, (tensors, rest) in enumerate(summaries):
-        if names := first.keys() ^ tensors.keys():
-            raise ValueError(
-                f"Ranks 0 and {rank} differ in the names {listed(sorted(names))}, or in their "
-                "ties. Every rank must save the same names, in the same order."
-            )
-        odd = [name for name in first if first[name] != tensors[name]]
-        if odd or rest != first_rest:
-            what = listed(odd) if odd else "plain values, metadata or options"
-            raise ValueError(
-                f"Ranks 0 and {rank} differ in {what}, and only one rank's would be saved. Make "
-                "what is each rank's own a DTensor, or save it to a file for each rank."
-            )

@@ -2,55 +2,24 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypedDict
+from typing import TYPE_CHECKING, Any
 
 from tensorkeep.checkpoint import delivery_of
 from tensorkeep.errors import redacted
-from tensorkeep.format import index
-from tensorkeep.read.opener import PathOrURL
 from tensorkeep.storage import threads as threading
-from tensorkeep.storage.local import locate
 from tensorkeep.storage.location import Location
 from tensorkeep.storage.sinks import BytesSink, FileSink
 from tensorkeep.tensor.transfer import Meter, Progress
 from tensorkeep.write.aliasing import Dedup
 from tensorkeep.write.emit import emit
-from tensorkeep.write.plan import FilePlan, plan, shard_bytes
+from tensorkeep.write.plan import FilePlan, SavePlan, plan
+from tensorkeep.write.settings import Destination, SaveOptions, Settings, checked, settings_of
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
-
-
-class Writable(Protocol):
-    def write(self, data: bytes, /) -> Any: ...
-
-
-Destination = PathOrURL | Writable
-# Fills staged files, one for each plan.
-Filler = Callable[[list[Location], Meter], None]
-
-
-class SaveOptions(TypedDict, total=False):
-    """The options of `save`."""
-
-    metadata: Mapping[str, str] | None
-    dedup: Dedup
-    max_shard_size: int | str | None
-    checksums: bool
-    durable: bool
-    progress: Progress | None
-    executor: Executor | None
-    storage_options: Mapping[str, Any] | None
-    stem: str | None
-    variant: str | None
-    group: Any
-    threads: int | None
 
 
 @dataclass(frozen=True)
@@ -62,15 +31,6 @@ class SaveResult:
     def __repr__(self) -> str:
         files = list(map(redacted, self.files))
         return f"SaveResult(files={files!r}, nbytes={self.nbytes}, aliases={self.aliases!r})"
-
-
-class Output(NamedTuple):
-    """Where a save goes. A relative path has been settled."""
-
-    target: Location | FileSink
-    shard_size: int | None  # None for one file, and else `target` is a folder
-    stem: str | None
-    variant: str | None
 
 
 def save(
@@ -107,44 +67,46 @@ def save(
     group: a torch.distributed process group, all of whose ranks make this call.
     threads: the most threads to use.
     """
-    output = destination(dest, max_shard_size, storage_options, stem, variant)
-    if (executor, group) != (None, None) and not isinstance(output.target, Location):
-        raise ValueError(
-            "Workers and ranks cannot write to a file object. Pass a path or a URL, or neither "
-            "executor nor group."
-        )
-    if executor is not None and group is not None:
-        raise ValueError("With group=, the ranks write the files. Pass no executor.")
-    planner = partial(
-        plan, metadata=metadata, dedup=dedup, checksums=checksums, shard_size=output.shard_size
-    )
-    with threading.capped(delivery_of(tensors).threads if threads is None else threads):
-        if group is not None:
-            from tensorkeep.write import ranks
-
-            return ranks.save(tensors, planner, output, durable, progress, group)
-        return write_all(*planner(tensors), output, durable, progress, executor)
+    options: SaveOptions = {
+        "metadata": metadata,
+        "dedup": dedup,
+        "max_shard_size": max_shard_size,
+        "checksums": checksums,
+        "durable": durable,
+        "progress": progress,
+        "executor": executor,
+        "storage_options": storage_options,
+        "stem": stem,
+        "variant": variant,
+        "group": group,
+        "threads": delivery_of(tensors).threads if threads is None else threads,
+    }
+    return save_made(lambda: tensors, dest, options)
 
 
-def write_all(
-    files: list[FilePlan],
-    aliases: dict[str, str],
-    output: Output,
-    durable: bool,
-    progress: Progress | None,
-    executor: Executor | None,
-) -> SaveResult:
-    if executor is None and output.shard_size is None:
-        meter = Meter(progress, files[0].size) if progress else None
-        write_file(files[0], output.target, durable, meter)
-        names = [str(output.target)] if isinstance(output.target, Location) else []
-        return SaveResult(names, files[0].size, aliases)
-    from tensorkeep.write import workers
+def save_made(make: Callable[[], Any], dest: Destination, options: SaveOptions) -> SaveResult:
+    """Save the tensors that `make` returns. With a group, its failure is every rank's."""
+    if options.get("group") is not None:
+        from tensorkeep.write import ranks
 
-    def fill(staged: list[Location], meter: Meter) -> None:
-        workers.fill(files, staged, durable, meter, executor)
+        return ranks.save(make, dest, options)
+    target, settings = checked(dest, options)
+    return write(plan(make(), settings), target, settings)
 
-    return SaveResult(*publish(files, output, fill, durable, progress), aliases)
+
+def write(planned: SavePlan, target: Location | FileSink, settings: Settings) -> SaveResult:
+    files, aliases = planned
+    with threading.capped(settings.threads):
+        if settings.executor is None and settings.shard_size is None:
+            meter = Meter(settings.progress, files[0].size) if settings.progress else None
+            write_file(files[0], target, settings.durable, meter)
+            names = [str(target)] if isinstance(target, Location) else []
+            return SaveResult(names, files[0].size, aliases)
+        from tensorkeep.write import publishing, workers
+
+        assert isinstance(target, Location)
+        fill = partial(workers.fill, files, settings)
+        return SaveResult(*publishing.publish(files, target, settings, fill), aliases)
 
 
 SAVE_OPTIONS = "\n\n    " + (save.__doc__ or "").partition("a folder.")[2].lstrip()
@@ -159,7 +121,7 @@ def dumps(
     threads: int | None = None,
 ) -> bytes:
     """The bytes that `save` would write."""
-    [file], _ = plan(tensors, metadata, dedup, checksums)
+    [file], _ = plan(tensors, settings_of(metadata=metadata, dedup=dedup, checksums=checksums))
     threads = delivery_of(tensors).threads if threads is None else threads
     if threads is None:
         return to_bytes(file)
@@ -173,81 +135,18 @@ def to_bytes(file: FilePlan) -> bytes:
     return sink.result()
 
 
-def destination(
-    dest: Any,
-    max_shard_size: int | str | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    stem: str | None = None,
-    variant: str | None = None,
-) -> Output:
-    if isinstance(dest, Output):
-        return dest
-    size = shard_bytes(max_shard_size)
-    if stem is not None or variant is not None:
-        index.Naming.checked(stem, variant)
-        size = size or sys.maxsize
-    if isinstance(dest, (str, os.PathLike)):
-        return Output(locate(dest, storage_options), size, stem, variant)
-    if not hasattr(dest, "write"):
-        raise TypeError(
-            "The destination is a path, a URL or a binary file object, not a "
-            f"{type(dest).__name__}. The tensors come first."
-        )
-    if size is not None:
-        raise ValueError(
-            "With max_shard_size, stem or variant, the destination is a folder, not a file object."
-        )
-    return Output(FileSink(dest), None, None, None)
-
-
 def write_file(
-    file: FilePlan, target: Location | FileSink, durable: bool = False, meter: Meter | None = None
+    file: FilePlan,
+    target: Location | FileSink,
+    durable: bool = False,
+    meter: Meter | None = None,
+    last_check: Callable[[], object] = lambda: None,
 ) -> None:
+    """Write one file. `last_check` runs just before it replaces the old one, and may raise."""
     if isinstance(target, FileSink):
         emit(file, target, meter)
         target.flush(durable)
     else:
         target.check_can_replace()
-        with target.replacing(durable) as sink:
+        with target.replacing(durable, last_check) as sink:
             emit(file, sink, meter)
-
-
-def publish(
-    files: list[FilePlan], output: Output, fill: Filler, durable: bool, progress: Progress | None
-) -> tuple[list[str], int]:
-    """Have `fill` write staged files, and put them in place. Gives their names and total size."""
-    from tensorkeep.write import shards
-
-    target = output.target
-    assert isinstance(target, Location)
-    total = sum([file.size for file in files])
-    if output.shard_size is None:
-        staged = target.parent().child(shards.staged_prefix() + "file.safetensors")
-        target.check_can_replace()
-        try:
-            staged.stage(target)
-            fill([staged], Meter(progress, total))
-            staged.take_mode(target)
-            staged.move(target, durable)
-        except BaseException:
-            with suppress(Exception):
-                staged.remove()
-            raise
-        if durable:
-            target.parent().sync()
-        return [str(target)], total
-    naming = index.Naming.checked(output.stem, output.variant)
-    finals = naming.shards(len(files))
-    homes = {name: final for file, final in zip(files, finals, strict=True) for name in file.table}
-    fields = {"metadata": {"total_size": sum([file.data_size for file in files])}}
-    replacement = shards.Replacement(
-        target, finals, homes if files[1:] else None, fields, naming.index, naming.single, durable
-    )
-    total += len(replacement.index)
-    meter = Meter(progress, total, len(replacement.index))
-    target.make_folder()
-    if output.stem is None:
-        shards.refuse_shadowed(target, naming)
-    with target.locked():
-        replacement.run(lambda staged: fill(staged, meter))
-    return [str(target.child(name)) for name in replacement.names], total

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from tensorkeep.errors import FormatError, advice, listed
+from tensorkeep.errors import FormatError
 from tensorkeep.format import index
 from tensorkeep.read.folder import is_index
 from tensorkeep.read.shards import listing_of
@@ -31,25 +31,12 @@ from tensorkeep.storage.location import Location, Support
 _STAGED = re.compile(r"\.tensorkeep-[0-9a-f]{16}-(.+)")
 _TEMPORARY = re.compile(r"\.tensorkeep-([0-9a-f]{16}\.tmp|[0-9a-f]{8}\.new)")
 _JOURNAL = "journal.json"
-_DIFFUSERS = "diffusion_pytorch_model"
 
 Fill = Callable[[list[Location]], None]
 
 
 def staged_prefix() -> str:
     return f".tensorkeep-{os.urandom(8).hex()}-"
-
-
-def refuse_shadowed(folder: Location, naming: index.Naming) -> None:
-    """For a save that names no stem."""
-    theirs = [name for name in sorted(folder.names()) if name.startswith(_DIFFUSERS)]
-    if theirs:
-        option = advice("stem=", "--stem ")
-        raise ValueError(
-            f"{folder.label} holds {listed(theirs, 3)}, which diffusers would go on reading. Pass "
-            f"{option}{_DIFFUSERS!r} to replace those weights, or {option}{naming.stem!r} to save "
-            "beside them."
-        )
 
 
 class Replacement:

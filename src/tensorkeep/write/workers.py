@@ -2,32 +2,52 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from contextlib import suppress
 
+from tensorkeep.errors import Error
 from tensorkeep.storage import threads
 from tensorkeep.storage.local import LocalPath
 from tensorkeep.storage.location import Location
 from tensorkeep.tensor.transfer import Meter
 from tensorkeep.write.emit import emit
 from tensorkeep.write.plan import FilePlan
-
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
+from tensorkeep.write.settings import Settings
 
 
-def fill_one(file: FilePlan, staged: Location, durable: bool, meter: Meter | None = None) -> None:
+def fill_one(
+    file: FilePlan,
+    staged: Location,
+    durable: bool,
+    meter: Meter | None = None,
+    hashed: bool = False,
+) -> list[str]:
     with staged.filling(durable) as sink:
-        emit(file, sink, meter)
+        return emit(file, sink, meter, hashed)
+
+
+def check_arrived(files: Sequence[FilePlan], staged: Sequence[Location], writers: str) -> None:
+    """Another process may have written to a disk or a store of its own, under the same name."""
+
+    def size_of(location: Location) -> int | None:
+        with suppress(FileNotFoundError):
+            return location.open("copy", keep_open=False).size
+        return None
+
+    sizes = threads.gather(size_of, staged, threads.for_requests(staged[0].concurrency))
+    if absent := [i for i, file in enumerate(files) if sizes[i] != file.size]:
+        raise Error(
+            f"{len(absent)} of the {len(files)} files that the {writers} wrote are not in "
+            f"{staged[0].parent().label} as this process sees it, so nothing was replaced. Save "
+            "to a file system or a store that all of them share."
+        )
 
 
 def fill(
-    files: Sequence[FilePlan],
-    staged: Sequence[Location],
-    durable: bool,
-    meter: Meter | None,
-    executor: Executor | None,
+    files: Sequence[FilePlan], settings: Settings, staged: Sequence[Location], meter: Meter | None
 ) -> None:
+    executor, durable = settings.executor, settings.durable
     if executor is None:
         concurrency = staged[0].concurrency if staged else 0
         for file in files:
@@ -51,7 +71,12 @@ def fill(
     sizes = {}
     try:
         for file, location in zip(files, staged, strict=True):
-            sizes[executor.submit(fill_one, file, location, durable)] = file.size
+            try:
+                sizes[executor.submit(fill_one, file, location, durable)] = file.size
+            except RuntimeError:
+                if threading.main_thread().is_alive():
+                    raise
+                fill_one(file, location, durable, meter)  # executors take no task at exit
         for future in as_completed(sizes):
             future.result()
             if meter:
@@ -62,3 +87,4 @@ def fill(
         local = isinstance(staged[0], LocalPath)
         wait([future for future in sizes if not (local and future.cancel())])
         raise
+    check_arrived(files, staged, "workers")

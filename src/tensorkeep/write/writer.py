@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from tensorkeep.errors import quoted, warn
-from tensorkeep.format import records
+from tensorkeep.errors import add_note, quoted, warn
+from tensorkeep.format import limits
 from tensorkeep.format.dtypes import Spec
+from tensorkeep.storage import atomic
 from tensorkeep.storage import threads as threading
 from tensorkeep.storage.files import PlainFile
 from tensorkeep.storage.local import LocalPath
-from tensorkeep.storage.sinks import Descriptor
+from tensorkeep.storage.location import Location
+from tensorkeep.storage.sinks import Descriptor, FileSink
+from tensorkeep.storage.source import CHUNK_BYTES
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.derived import Tiled
 from tensorkeep.tensor.stored import Stored
 from tensorkeep.tensor.transfer import transfer
 from tensorkeep.write.emit import IntoSink
 from tensorkeep.write.intake import check_names, take_in
-from tensorkeep.write.plan import TORCH_METADATA, holds_torch
-from tensorkeep.write.save import Destination, SaveResult, destination, save
+from tensorkeep.write.plan import TORCH_METADATA, holds_torch, plan
+from tensorkeep.write.save import SaveResult, write
+from tensorkeep.write.settings import Destination, checked
+
+_LEAST_ENTRY = len('"":{"dtype":"I8","shape":[],"data_offsets":[0,0]}')
 
 
 class Writer:
@@ -45,24 +52,48 @@ class Writer:
         variant: str | None = None,
         threads: int | None = None,
     ) -> None:
-        import tempfile
-
-        self._output: Any = destination(dest, max_shard_size, storage_options, stem, variant)
-        folder = None
-        if isinstance(self._output.target, LocalPath):
-            folder = self._output.target.spool_folder(self._output.shard_size is not None)
-        self._metadata = None if metadata is None else records.check_metadata(metadata)
-        self._checksums = checksums
-        self._durable = durable
-        self._threads = threading.checked_cap(threads)
+        options = {"metadata": metadata, "max_shard_size": max_shard_size, "checksums": checksums}
+        options |= {"storage_options": storage_options, "stem": stem, "variant": variant}
+        self._target, self._settings = checked(
+            dest, options | {"durable": durable, "threads": threads}
+        )
+        self._folder = None
+        is_sharded = self._settings.shard_size is not None
+        if isinstance(self._target, LocalPath):
+            self._folder = self._target.spool_folder(is_sharded)
+        elif isinstance(self._target, Location) and is_sharded:
+            with suppress(IsADirectoryError, FileNotFoundError, PermissionError):
+                raise atomic.not_a_folder(self._target.open("copy").label)
+        elif isinstance(self._target, Location):
+            self._target.check_can_replace()
         # Each name's blocks of rows: where they start in the spool. Tied names share one list.
         self._blocks: dict[str, list[tuple[int, Spec]]] = {}
         self._end = 0
+        self._least_header = 0
         self._has_torch = False
         self._result: SaveResult | None = None
         self._lock = threading.ProcessLock()
+        self._start_spool()
+
+    def _start_spool(self) -> None:
+        import tempfile
+
+        self._spool = tempfile.TemporaryFile(dir=self._folder, prefix=".tensorkeep-", buffering=0)  # noqa: SIM115
         self._process = os.getpid()
-        self._spool = tempfile.TemporaryFile(dir=folder, prefix=".tensorkeep-", buffering=0)  # noqa: SIM115
+
+    def _own_spool(self) -> None:
+        """A forked child goes on with a copy, since its parent still writes to the spool."""
+        if self._process != os.getpid():
+            warn(
+                "This Writer was made before a fork. What this process adds is not in the file "
+                "that any other closes. Send the tensors to one process, or give each a Writer.",
+                RuntimeWarning,
+            )
+            with self._spool as parents:
+                self._start_spool()
+                for start in range(0, self._end, CHUNK_BYTES):
+                    data = os.pread(parents.fileno(), min(CHUNK_BYTES, self._end - start), start)
+                    Descriptor(self._spool.fileno()).write(start, [data])
 
     def __del__(self) -> None:
         if self._spool is not None and not self._spool.closed:
@@ -85,6 +116,7 @@ class Writer:
     def _check_name(self, name: str, is_new: bool) -> None:
         if self._spool.closed:
             raise ValueError("This Writer is closed. Add tensors inside its with block.")
+        self._own_spool()
         check_names([name])
         if is_new and name in self._blocks:
             raise ValueError(f"The name {quoted(name)} has been added already.")
@@ -113,7 +145,15 @@ class Writer:
                 f"Tensor {quoted(name)} has rows of {Spec(last.element, last.shape[1:])}, and "
                 f"these are {Spec(spec.element, spec.shape[1:])}. Cast or reshape them first."
             )
-        with threading.capped(self._threads):
+        header = (
+            0 if blocks else len(name) + _LEAST_ENTRY + self._settings.checksums * (len(name) + 70)
+        )
+        if self._settings.shard_size is None and self._least_header + header > limits.HEADER_BYTES:
+            raise ValueError(
+                f"With tensor {quoted(name)}, the header would be past the format's limit of "
+                f"{limits.HEADER_BYTES:,} bytes. Close this Writer, and add the rest to another."
+            )
+        with threading.capped(self._settings.threads):
             transfer(table, IntoSink(Descriptor(self._spool.fileno()), self._end))
         self._has_torch = self._has_torch or holds_torch(table)
         if blocks and blocks[-1][0] + last.nbytes == self._end:
@@ -123,6 +163,7 @@ class Writer:
             blocks.append((self._end, spec))
         self._blocks[name] = blocks
         self._end += spec.nbytes
+        self._least_header += header
 
     def alias(self, name: str, target: str) -> None:
         """Tie `name` to a tensor that has been added, with any rows that either gets later."""
@@ -133,11 +174,18 @@ class Writer:
             self._blocks[name] = self._blocks[target]
 
     def close(self) -> SaveResult:
-        """Write the checkpoint. A second call gives the same result."""
+        """Write the checkpoint. Calling it again gives the same result, or retries a failure."""
         with self._lock():
             if not self._spool.closed:
-                with self._spool:
+                self._own_spool()
+                try:
                     self._result = self._save()
+                except BaseException as error:
+                    add_note(
+                        error, "The Writer still holds its tensors: call close() to try again."
+                    )
+                    raise
+                self._spool.close()
             return self.result
 
     def _save(self) -> SaveResult:
@@ -153,16 +201,13 @@ class Writer:
         for name, blocks in self._blocks.items():
             parts = [Stored(source, *block) for block in blocks]
             tensors[name] = Tiled.joining(parts, 0) if parts[1:] else parts[0]
-        has_record = self._checksums or len(set(map(id, self._blocks.values()))) < len(tensors)
-        metadata = self._metadata or (TORCH_METADATA if self._has_torch and has_record else None)
-        return save(
-            tensors,
-            self._output,
-            metadata=metadata,
-            checksums=self._checksums,
-            durable=self._durable,
-            threads=self._threads,
-        )
+        settings = self._settings
+        has_record = settings.checksums or len(set(map(id, self._blocks.values()))) < len(tensors)
+        if self._has_torch and has_record and not settings.metadata:
+            settings = settings._replace(metadata=TORCH_METADATA)
+        if isinstance(self._target, FileSink):
+            self._target.start_over()
+        return write(plan(tensors, settings), self._target, settings)
 
     def __enter__(self) -> Writer:
         return self

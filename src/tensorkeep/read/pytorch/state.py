@@ -14,7 +14,8 @@ from tensorkeep.read.pytorch.tensors import Builder, objects_in
 from tensorkeep.read.subtree import descend
 from tensorkeep.storage.source import Source
 from tensorkeep.tensor.base import Tensor
-from tensorkeep.tensor.contents import Contents, Nesting, Origin
+from tensorkeep.tensor.contents import Contents, Origin
+from tensorkeep.tensor.nesting import Nesting
 from tensorkeep.tensor.table import Entry, Table
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import importlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -152,15 +152,19 @@ class RemotePath(Location):
             raise atomic.not_a_file(self.label)
 
     @contextmanager
-    def replacing(self, durable: bool) -> Iterator[Sink]:
+    def replacing(
+        self, durable: bool, last_check: Callable[[], object] = lambda: None
+    ) -> Iterator[Sink]:
         if self.publishes_whole:
             with self.filling(durable) as sink:
                 yield sink
+                last_check()
             return
         temporary = self.parent().child(atomic.temporary_name())
         try:
             with temporary.filling(durable) as sink:
                 yield sink
+            last_check()
             temporary.move(self, durable)
         except BaseException:
             with suppress(Exception):

@@ -1,0 +1,113 @@
+"""The tree that a checkpoint's tensors were saved in, and what becomes of it in a transform.
+
+A transform only notes how it changes names. The new tree is worked out when a save or a restore
+first needs it, so a long chain of transforms stays cheap.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tensorkeep.errors import listed, warn
+
+if TYPE_CHECKING:
+    from tensorkeep.format.leaves import Leaf
+
+# Maps names to new ones. None drops a name as the caller asked, and LOST because it has no place.
+NameChange = Callable[[list[str]], Sequence[Any]]
+LOST: Any = object()
+
+
+class Nesting(NamedTuple):
+    """A checkpoint's tree: its containers, its plain values and a slot for each tensor."""
+
+    skeleton: Callable[[], Any]  # made on demand: few callers want it
+    record: str | None  # what a save writes; None if the tree does not come from a record
+    is_whole: bool = False  # whether it has no record, yet every plain value is part of the state
+    is_transformed: bool = False  # if so, a restore takes the plain values that it has a place for
+    lost: tuple[str, ...] = ()  # plain values that a transform had no place for
+    unrecorded: tuple[str, ...] = ()  # plain values that it holds, and `record` does not
+
+    def plain_values(self) -> dict[str, Any]:
+        from tensorkeep.format import leaves
+
+        return leaves.plain_values(self.skeleton())
+
+    def left_out(self) -> list[str]:
+        """The plain values that a save will not write."""
+        return [*self.lost, *(self.unrecorded if self.record else self.plain_values())]
+
+
+class Carried(NamedTuple):
+    """A source's tree, and the changes of names since it was opened."""
+
+    nesting: Nesting
+    changes: tuple[NameChange, ...] = ()
+
+    def leaves(self) -> tuple[list[Leaf], list[str], bool]:
+        """The leaves that are left, the names of those that are lost, and whether any moved."""
+        from tensorkeep.format import leaves
+
+        found = list(leaves.leaves(self.nesting.skeleton()))
+        before, lost = [leaf.name for leaf in found], list(self.nesting.lost)
+        names = before
+        for change in self.changes:
+            pairs = list(zip(found, change(names), strict=True))
+            lost += [leaf.name for leaf, name in pairs if name is LOST and leaf.is_plain]
+            found = [leaf for leaf, name in pairs if isinstance(name, str)]
+            names = [name for _, name in pairs if isinstance(name, str)]
+        renamed = [leaf.renamed(name) for leaf, name in zip(found, names, strict=True)]
+        return renamed, lost, names != before
+
+
+def plain_names(trees: Sequence[Carried]) -> list[str]:
+    return [leaf.name for tree in trees for leaf in tree.leaves()[0] if leaf.is_plain]
+
+
+def fitted(trees: Sequence[Carried], names: Collection[str]) -> Nesting | None:
+    """One tree for the tensors `names`. Of two plain values with one name, the first counts."""
+    from tensorkeep.format import leaves, skeleton
+
+    kept: dict[str, Leaf] = {}
+    lost: list[str] = []
+    unrecorded: dict[str, None] = {}
+    has_changed = len(trees) > 1
+    for tree in trees:
+        found, own_lost, has_moved = tree.leaves()
+        lost += own_lost
+        for leaf in found:
+            is_slot = isinstance(leaf.value, skeleton.Slot)
+            if is_slot == (leaf.name in names) and leaf.name not in kept:
+                kept[leaf.name] = leaf
+                if leaf.is_plain and not tree.nesting.record:
+                    unrecorded[leaf.name] = None
+                continue
+            has_moved = True
+            if leaf.is_plain and (leaf.name in names or kept[leaf.name].value != leaf.value):
+                lost.append(leaf.name)
+        has_changed |= has_moved
+    added = [name for name in names if name not in kept]
+    has_changed |= bool(added)
+    recorded = [leaf for leaf in kept.values() if leaf.name not in unrecorded]
+    # Tensors alone under new names are a flat checkpoint, such as a model taken out of a run.
+    has_record = any(leaf.is_plain for leaf in recorded) or (
+        not has_changed and trees[0].nesting.record
+    )
+    if not (has_record or unrecorded or lost):
+        return None
+    root = leaves.assembled([*kept.values()], added) if has_changed else trees[0].nesting.skeleton()
+    record = None
+    if has_record:
+        written = leaves.assembled(recorded, added) if unrecorded else root
+        record = skeleton.encode(written, is_transformed=True)
+    return Nesting(lambda: root, record, False, True, tuple(lost), tuple(unrecorded))
+
+
+def warn_of_lost(names: Sequence[str]) -> None:
+    if names:
+        warn(
+            f"The plain values {listed(names, 8)} are left out. They come from a file that "
+            "save_tree did not write, or a transform left them no name of their own. Read them "
+            "with load_tree from the source itself."
+        )

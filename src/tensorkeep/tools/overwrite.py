@@ -1,0 +1,111 @@
+"""`update(in_place=True)`: overwrites tensors where they lie in their files."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping
+from itertools import accumulate
+
+from tensorkeep.errors import quoted
+from tensorkeep.format import header, records
+from tensorkeep.format.compact import NBYTES
+from tensorkeep.format.dtypes import Spec
+from tensorkeep.storage import kernel
+from tensorkeep.storage.files import BINARY, FileObject, LocalFile
+from tensorkeep.storage.sinks import Descriptor, FileSink
+from tensorkeep.storage.source import CHUNK_BYTES
+from tensorkeep.tensor.stored import Stored
+from tensorkeep.tensor.table import Table
+from tensorkeep.tensor.transfer import Meter, transfer
+from tensorkeep.tools.changing import SavedFile, check_current, replaced
+from tensorkeep.write.emit import IntoSink
+from tensorkeep.write.save import SaveResult
+from tensorkeep.write.settings import Settings
+
+
+def overwrite(
+    new: Table, homes: Mapping[str, SavedFile], aliases: dict[str, str], settings: Settings
+) -> SaveResult:
+    """`homes` has the file that counts for each name of the checkpoint."""
+    shared = {*aliases, *aliases.values()}
+    names: dict[str, set[str]] = {}  # by file
+    for name, spec in zip(new, new.columns.specs, strict=True):
+        _check(name, spec, homes.get(name), name in shared)
+        names.setdefault(homes[name].name, set()).add(name)
+    files = [homes[min(own)] for _, own in sorted(names.items())]
+    hashed = any(records.CHECKSUMS in file.metadata for file in files)
+    *starts, total = accumulate(map(NBYTES, new.columns.specs), initial=0)
+    folder = files[0].location.parent().path if files else None
+    # The values may be views of the very bytes that they replace, so all are read first. Progress
+    # is for that part: a callback that raised later would leave the file half written.
+    with tempfile.SpooledTemporaryFile(4 * CHUNK_BYTES, dir=folder, prefix=".tensorkeep-") as spool:
+        found = transfer(new, IntoSink(FileSink(spool), 0), Meter(settings.progress, total), hashed)
+        digests, start_of = dict(zip(new, found, strict=False)), dict(zip(new, starts, strict=True))
+        heads = [_header_with(file, names[file.name], digests) for file in files]
+        check_current([file.source for file in files])
+        source = FileObject(spool, "copy")
+        for file, head in zip(files, heads, strict=True):
+            places = zip(file.header.names, file.header.specs, file.header.begins, strict=True)
+            parts = {
+                file.header.data_start + begin: Stored(source, start_of[name], spec)
+                for name, spec, begin in places
+                if name in names[file.name] and spec.size
+            }
+            _write(file, parts, head, settings.durable)
+    sizes = [file.source.size for file in files]
+    return SaveResult([str(file.location) for file in files], sum(sizes), aliases)
+
+
+def _write(file: SavedFile, parts: Mapping[int, Stored], head: bytes, durable: bool) -> None:
+    assert isinstance(file.source, LocalFile)
+    fd = os.open(file.location.path, os.O_WRONLY | BINARY)
+    try:
+        if not file.source.is_same(os.fstat(fd)):
+            raise replaced(file.source)
+        sink = Descriptor(fd)
+        for position, tensor in parts.items():
+            transfer(Table.of_tensors({"": tensor}), IntoSink(sink, position))
+        sink.write(0, [head])
+        if durable:
+            kernel.sync(fd)
+    finally:
+        os.close(fd)
+
+
+def _check(name: str, spec: Spec, file: SavedFile | None, is_shared: bool) -> None:
+    old = file and file.table[name].tensor.spec
+    if file is None:
+        problem = "is not in the checkpoint"
+    elif str(old) != str(spec):
+        problem = f"is {old} there, and {spec} here"
+    elif is_shared:
+        problem = "shares its bytes with another name, which would change too"
+    elif not isinstance(file.source, LocalFile):
+        problem = "is not in a local file"
+    elif os.path.islink(file.location.path) or file.source.status.st_nlink > 1:
+        problem = f"is in {file.location.label}, which is a link to a file that others may share"
+    else:
+        return
+    raise ValueError(
+        f"Tensor {quoted(name)} {problem}, so it cannot be overwritten where it lies. Leave out "
+        "in_place=True."
+    )
+
+
+def _header_with(file: SavedFile, names: set[str], digests: Mapping[str, str]) -> bytes:
+    """The file's first bytes with new checksums for `names`, or nothing if it records none."""
+    if records.CHECKSUMS not in file.metadata:
+        return b""
+    label = file.location.label
+    old, fields = records.decode(records.CHECKSUMS, file.metadata[records.CHECKSUMS], label)
+    covered = {key: fields[key] for key in fields.keys() & {records.COVERED}}
+    record = records.encode(records.CHECKSUMS, old | {n: digests[n] for n in names}, 1, covered)
+    metadata = file.metadata | {records.CHECKSUMS: record}
+    text = header.encode(file.header.names, file.header.specs, metadata)[8:].rstrip()
+    size = file.header.data_start - 8
+    if len(text) > size:
+        raise ValueError(
+            f"The header of {label} has no room for the checksums. Leave out in_place=True."
+        )
+    return size.to_bytes(8, "little") + text.ljust(size)

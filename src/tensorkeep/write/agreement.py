@@ -1,0 +1,86 @@
+"""Checks that the ranks of one save agree, since only one rank's copy of anything is written."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tensorkeep.errors import listed
+from tensorkeep.storage import threads
+from tensorkeep.storage.local import LocalPath
+from tensorkeep.storage.location import Location
+from tensorkeep.tensor.checksum import sha256
+from tensorkeep.tensor.table import Table
+from tensorkeep.tensor.transfer import Target, transfer
+from tensorkeep.write.plan import FilePlan
+from tensorkeep.write.settings import Settings
+
+# What must be the same on every rank: of each tensor, and of all the rest.
+Summary = tuple[dict[str, Any], str]
+
+
+class _Destination(NamedTuple):
+    label: str
+    resolved: str  # a local path without its links, or else the label
+    naming: tuple[Any, ...]
+
+
+def destination(target: Location, settings: Settings) -> _Destination:
+    resolved = os.path.realpath(target.path) if isinstance(target, LocalPath) else target.label
+    naming = settings.shard_size is None, settings.stem or "model", settings.variant
+    return _Destination(target.label, resolved.rstrip("/"), naming)
+
+
+def check_destinations(destinations: list[_Destination]) -> None:
+    first = destinations[0]
+    for rank, own in enumerate(destinations):
+        is_alike = own.resolved == first.resolved or own.label == first.label
+        if not is_alike or own.naming != first.naming:
+            what = f"{first.label} and {own.label}" if not is_alike else "stem, variant or shards"
+            raise ValueError(
+                f"Ranks 0 and {rank} differ in their destinations ({what}), and a group saves one "
+                "checkpoint. Pass the same on every rank, or leave out group= to save one each."
+            )
+
+
+def digests(table: Table) -> dict[str, str]:
+    return dict(zip(table, transfer(table, Target(), hashed=True), strict=True))
+
+
+def function_rows(file: FilePlan) -> list[int]:
+    """The rows that a caller's function makes."""
+    needs = [getattr(item, "concurrency", 0) for item in file.table.columns.items]
+    return [row for row, own in enumerate(needs) if own & threads.USER_CODE]
+
+
+def summary(files: list[FilePlan], numbers: Mapping[Any, int]) -> Summary:
+    """`numbers` has the source of each DTensor. No caller's function is run."""
+    tensors: dict[str, Any] = {}
+    rest = sha256()
+    for file in files:
+        rest.update(file.header)
+        names, specs, items = file.table.columns[:3]
+        found = [numbers.get(getattr(item, "source", None)) for item in items]
+        plain = {row for row, number in enumerate(found) if number is None}
+        hashed = digests(file.table.take(sorted(plain.difference(function_rows(file)))))
+        for name, spec, number in zip(names, specs, found, strict=True):
+            tensors[name] = str(spec), hashed.get(name, number)
+    return tensors, rest.hexdigest()
+
+
+def check_tensors(summaries: list[Summary]) -> None:
+    first, first_rest = summaries[0]
+    for rank, (tensors, rest) in enumerate(summaries):
+        if names := first.keys() ^ tensors.keys():
+            raise ValueError(
+                f"Ranks 0 and {rank} differ in the names {listed(sorted(names))}, or in their "
+                "ties. Every rank must save the same names, in the same order."
+            )
+        odd = [name for name in first if first[name] != tensors[name]]
+        if odd or rest != first_rest:
+            what = listed(odd) if odd else "plain values, metadata or options"
+            raise ValueError(
+                f"Ranks 0 and {rank} differ in {what}, and only one rank's would be saved. Make "
+                "what is each rank's own a DTensor, or save it to a file for each rank."
+            )

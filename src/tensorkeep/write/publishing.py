@@ -1,0 +1,89 @@
+"""Puts the files that threads, workers or ranks have written in place of the old checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from tensorkeep.errors import Error, FormatError, advice, listed, warn
+from tensorkeep.format import index
+from tensorkeep.read import safetensors
+from tensorkeep.read import shards as reading
+from tensorkeep.read.formats import Options, Probe
+from tensorkeep.storage.location import Location
+from tensorkeep.tensor.transfer import Meter
+from tensorkeep.write import shards
+from tensorkeep.write.plan import FilePlan
+from tensorkeep.write.settings import Settings
+
+_DIFFUSERS = "diffusion_pytorch_model"
+
+# Writes the planned files under these temporary names.
+WriteFiles = Callable[[list[Location], Meter], None]
+
+
+def publish(
+    files: list[FilePlan], target: Location, settings: Settings, fill: WriteFiles
+) -> tuple[list[str], int]:
+    """Have `fill` write the files, and put them in place. Returns their names and total size."""
+    durable, total = settings.durable, sum([file.size for file in files])
+    if settings.shard_size is None:
+        staged = target.parent().child(shards.staged_prefix() + "file.safetensors")
+        target.check_can_replace()
+        try:
+            staged.stage(target)
+            fill([staged], Meter(settings.progress, total))
+            staged.take_mode(target)
+            staged.move(target, durable)
+        except BaseException:
+            with suppress(Exception):
+                staged.remove()
+            raise
+        if durable:
+            target.parent().sync()
+        return [str(target)], total
+    naming = index.Naming.checked(settings.stem, settings.variant)
+    finals = naming.shards(len(files))
+    homes = {name: final for file, final in zip(files, finals, strict=True) for name in file.table}
+    fields = {"metadata": {"total_size": sum([file.data_size for file in files])}}
+    replacement = shards.Replacement(
+        target, finals, homes if files[1:] else None, fields, naming.index, naming.single, durable
+    )
+    total += len(replacement.index)
+    meter = Meter(settings.progress, total, len(replacement.index))
+    target.make_folder()
+    with target.locked():
+        present = sorted(target.names())
+        if settings.stem is None:
+            _warn_if_shadowed(target, present, naming)
+        if naming.index in present:
+            _warn_of_disputed(target, target.child(naming.index))
+        replacement.run(lambda staged: fill(staged, meter))
+    return [str(target.child(name)) for name in replacement.names], total
+
+
+def _warn_if_shadowed(folder: Location, present: list[str], naming: index.Naming) -> None:
+    if theirs := [name for name in present if name.startswith(_DIFFUSERS)]:
+        option = advice("stem=", "--stem ")
+        warn(
+            f"{folder.label} holds {listed(theirs, 3)}, which diffusers will go on reading. Pass "
+            f"{option}{_DIFFUSERS!r} to replace those weights, or {option}{naming.stem!r} to save "
+            "beside them."
+        )
+
+
+def _warn_of_disputed(folder: Location, old_index: Location) -> None:
+    """No load gives a tensor that two shards hold unlisted, so no save can have carried it over."""
+    try:
+        listing = reading.listing_of(old_index.open("copy", keep_open=False))
+        tables = reading.open_each(
+            folder,
+            list(listing),
+            Options("copy"),
+            lambda source, _: safetensors.read_stored(Probe(source), False)[0],
+            FormatError,
+        )
+    except (Error, OSError):
+        return  # a damaged checkpoint can be saved over
+    if disputed := reading.without_stale(tables, listing, False, "")[2]:
+        warn(f"{reading.dispute(disputed, old_index.label)} This save deletes them.")
