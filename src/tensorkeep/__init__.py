@@ -22,7 +22,8 @@ _LATER = {
     "tree.background": ("BackgroundSaver",),
     "tree.matching": ("RestoreReport",),
     "tree.restore": ("load_into", "restore"),
-    "write.save": ("SaveResult", "dumps", "save"),
+    "write.result": ("SaveResult",),
+    "write.save": ("dumps", "save"),
     "write.writer": ("Writer",),
 }
 
@@ -39,7 +40,8 @@ if _typing.TYPE_CHECKING:
     from tensorkeep.tree.flat import flatten, unflatten
     from tensorkeep.tree.matching import RestoreReport
     from tensorkeep.tree.restore import load_into, restore
-    from tensorkeep.write.save import SaveResult, dumps, save
+    from tensorkeep.write.result import SaveResult
+    from tensorkeep.write.save import dumps, save
     from tensorkeep.write.writer import Writer
 else:
 

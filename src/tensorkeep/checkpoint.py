@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeGuard, TypeVar, cast
 
-from tensorkeep import frameworks
+from tensorkeep import frameworks, threads
 from tensorkeep.errors import quoted
 from tensorkeep.format import dtypes
 from tensorkeep.format.dtypes import Array, DTypeLike, Shape
-from tensorkeep.storage import threads
 from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import Tensor, readable
 from tensorkeep.tensor.contents import Contents

@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep import frameworks
+from tensorkeep import frameworks, threads
 from tensorkeep.errors import add_note, quoted
 from tensorkeep.format import dtypes
 from tensorkeep.format.dtypes import Array, DTypeLike, Shape, Spec
-from tensorkeep.storage import threads
 from tensorkeep.tensor import loading, user_code
 from tensorkeep.tensor.base import Reindex, Tensor
 from tensorkeep.tensor.derived import FEW_NODES

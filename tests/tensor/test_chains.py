@@ -10,9 +10,9 @@ import pytest
 from support import DTYPES, Unseekable, assert_same, random_slice
 
 import tensorkeep as tk
+from tensorkeep import threads
 from tensorkeep.checkpoint import contents_of
 from tensorkeep.storage import source as sources
-from tensorkeep.storage import threads
 
 pytestmark = pytest.mark.usefixtures("tiny_chunks")
 

@@ -142,7 +142,7 @@ def test_a_deflated_storage_is_inflated_a_few_times_however_many_views_it_has(st
 
 @pytest.mark.parametrize(("threads", "most"), [(None, 12), (3, 3), (1, 1)])
 def test_threads_follow_the_cores_up_to_the_callers_cap(monkeypatch, threads, most):
-    monkeypatch.setattr("tensorkeep.storage.threads.cores", lambda: 12)
+    monkeypatch.setattr("tensorkeep.threads.cores", lambda: 12)
     together, seen = threading.Barrier(most), set()
 
     def note(block):
@@ -222,7 +222,7 @@ def test_a_where_pattern_that_matches_nothing_warns():
 def test_threads_start_for_a_file_only_if_there_is_more_to_do_than_write(path, monkeypatch):
     started, start = [], threading.Thread.start
     monkeypatch.setattr(threading.Thread, "start", lambda self: started.append(self) or start(self))
-    monkeypatch.setattr("tensorkeep.storage.threads.cores", lambda: 4)
+    monkeypatch.setattr("tensorkeep.threads.cores", lambda: 4)
     tensors = {"a": np.arange(3 << 20, dtype="f4"), "b": np.ones(3, "f4")}
     tk.save(tensors, path)
     assert not started

@@ -137,7 +137,7 @@ def test_functions_run_once_in_file_order_across_shards_in_the_calling_thread(tm
 
 
 def test_concurrent_functions_run_side_by_side(tmp_path, monkeypatch):
-    monkeypatch.setattr("tensorkeep.storage.threads.cores", lambda: 2)
+    monkeypatch.setattr("tensorkeep.threads.cores", lambda: 2)
     both, big = threading.Barrier(2), np.zeros(5 << 20, "u1")
     checkpoint = tk.open({"a": big, "b": big + 1})
     tk.save(checkpoint.map(lambda x: x + both.wait(20) * 0, concurrent=True), tmp_path / "m")

@@ -194,7 +194,7 @@ def test_progress_rises_to_the_size_written(path, options):
 
 
 def test_progress_goes_on_while_only_another_thread_writes_a_shard(path, monkeypatch):
-    monkeypatch.setattr("tensorkeep.storage.threads.cores", lambda: 2)
+    monkeypatch.setattr("tensorkeep.threads.cores", lambda: 2)
     caller, together, heard = threading.get_ident(), threading.Barrier(2), threading.Semaphore(0)
 
     def produce():

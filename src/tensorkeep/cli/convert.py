@@ -22,7 +22,7 @@ from tensorkeep.format import dtypes, index, skeleton
 from tensorkeep.format.dtypes import Array
 from tensorkeep.lora.placing import HEAD, untied
 from tensorkeep.storage import atomic
-from tensorkeep.storage.local import locate
+from tensorkeep.storage.locating import locate
 from tensorkeep.storage.location import Location
 from tensorkeep.write.plan import plan
 from tensorkeep.write.settings import settings_of, shard_bytes

@@ -10,7 +10,7 @@ import tensorkeep as tk
 from tensorkeep.checkpoint import contents_of
 from tensorkeep.errors import listed, quoted
 from tensorkeep.read.subtree import FlatSourceError
-from tensorkeep.storage.local import locate
+from tensorkeep.storage.locating import locate
 from tensorkeep.transform.choice import compiled
 from tensorkeep.transform.names import matches_nothing
 

@@ -8,11 +8,11 @@ from typing import Any
 import cupy
 import numpy as np
 
+from tensorkeep import threads
 from tensorkeep.errors import quoted
 from tensorkeep.format import dtypes
 from tensorkeep.format.dtypes import Array, Shape, Spec, unsupported_dtype
 from tensorkeep.frameworks import Framework, Upload
-from tensorkeep.storage import threads
 from tensorkeep.tensor.base import Place, Reindex, Tensor
 from tensorkeep.tensor.blocks import boxes_between, copy_into
 

@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from tensorkeep import threads
 from tensorkeep.errors import quoted
 from tensorkeep.format import dtypes
 from tensorkeep.format.dtypes import Array, Spec, unsupported_dtype
 from tensorkeep.frameworks import Framework
-from tensorkeep.storage import kernel, threads
+from tensorkeep.storage import kernel
 from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import Reindex, Tensor
 from tensorkeep.tensor.blocks import copy_into

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorkeep import threads
 from tensorkeep.errors import quoted
 from tensorkeep.format import packing
 from tensorkeep.format.dtypes import (
@@ -22,7 +23,7 @@ from tensorkeep.format.dtypes import (
 )
 from tensorkeep.format.strides import span
 from tensorkeep.frameworks import Framework, Upload
-from tensorkeep.storage import kernel, threads
+from tensorkeep.storage import kernel
 from tensorkeep.storage.source import as_bytes
 from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import Place, Reindex, Tensor

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from tensorkeep import threads
 from tensorkeep.errors import FormatError, listed, quoted
 from tensorkeep.format import jsontext, limits, pieces, skeleton
 from tensorkeep.format.dtypes import Array, Shape, Spec, shape_problem
@@ -19,7 +20,6 @@ from tensorkeep.format.pickles import Unpickler
 from tensorkeep.read import shards
 from tensorkeep.read.folder import METADATA_FILE, RANK_FILE
 from tensorkeep.read.formats import Options, Probe, read_probed, read_source
-from tensorkeep.storage import threads
 from tensorkeep.storage.location import Location
 from tensorkeep.storage.source import Source, Window, read_ahead, staging
 from tensorkeep.tensor.base import Extent, Reindex, Tensor, Unreadable, readable

@@ -12,22 +12,16 @@ from tensorkeep.errors import FormatError, listed, not_strict, quoted
 from tensorkeep.format import dtypes, sniff
 from tensorkeep.format.dtypes import Shape, Spec
 from tensorkeep.format.skeleton import Slot
-from tensorkeep.format.strides import c_strides
 from tensorkeep.read.formats import FORMATS, Options, Probe, read_source
-from tensorkeep.storage import archive
+from tensorkeep.read.ndarrays import member_checksum, stored
 from tensorkeep.storage.source import Source, Window, read_ahead, staging
 from tensorkeep.tensor.base import Tensor, Unreadable
-from tensorkeep.tensor.checksum import Checksum
 from tensorkeep.tensor.contents import Contents, Origin
 from tensorkeep.tensor.nesting import Nesting
-from tensorkeep.tensor.stored import SWAP, Stored
 from tensorkeep.tensor.table import Entry, Table
 
 _HEADER_BYTES = 10_000  # numpy's own limit
 _USUAL_HEADER = 256
-_BY_TYPESTR = {
-    d.numpy.str[1:]: d for d in dtypes.BY_CODE.values() if d.numpy.type.__module__ == "numpy"
-}
 
 
 def read(probe: Probe, options: Options) -> Contents:
@@ -90,26 +84,6 @@ def _objects(
         if path is None:
             raise
         return None, {}  # it is listed as unreadable, and the archive's other arrays can be read
-
-
-def dtype_of(typestr: str) -> dtypes.DType | None:
-    """The type of a string such as "<f4", or "<.bfloat16" for one that goes by its name."""
-    code = typestr.lstrip("<>|=")
-    return dtypes.BY_NAME.get(code[1:]) if code.startswith(".") else _BY_TYPESTR.get(code)
-
-
-def stored(
-    file: Source,
-    start: int,
-    spec: Spec,
-    typestr: str,
-    fortran: bool,
-    checksum: Checksum | None = None,
-) -> Stored:
-    """An array as numpy lays it out."""
-    strides = c_strides(spec.shape[::-1])[::-1] if fortran else None
-    adjustments = SWAP if typestr.startswith(">") and spec.element.itemsize > 1 else 0
-    return Stored(file, start, spec, 0, strides, adjustments, checksum)
 
 
 class _Header(NamedTuple):
@@ -190,9 +164,3 @@ def _tensor(file: Source, name: str, header: _Header, options: Options) -> Tenso
             f"{sniff.resemblance(rest)}. " + not_strict("to read the first array alone")
         )
     return stored(file, start, spec, descr, header.is_fortran, member_checksum(file, name))
-
-
-def member_checksum(file: Source, name: str) -> Checksum | None:
-    if isinstance(file, archive.Member) and file.crc:
-        return Checksum(name, file, 0, file.size, f"{file.crc:08x}")
-    return None

@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, get_args, overload
 
 from tensorkeep import frameworks
+from tensorkeep import threads as threading
 from tensorkeep.checkpoint import Checkpoint, Delivery, contents_of, delivery_of, load_all
 from tensorkeep.errors import Error, FormatError, quoted, redirecting
 from tensorkeep.format.dtypes import Array
 from tensorkeep.read import arrays
 from tensorkeep.read.formats import BY_NAME, FormatName, Options, Probe, read_probed, read_source
-from tensorkeep.storage import threads as threading
 from tensorkeep.storage.files import FileObject
-from tensorkeep.storage.local import locate
+from tensorkeep.storage.locating import locate
 from tensorkeep.storage.location import Location
 from tensorkeep.storage.source import Buffer, Mode, Source, one_version
 from tensorkeep.tensor.contents import Contents

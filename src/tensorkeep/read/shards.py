@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from tensorkeep import threads
 from tensorkeep.errors import FormatError, advice, listed, not_strict, quoted, warn
 from tensorkeep.format import index
 from tensorkeep.read.formats import Options, read_source
-from tensorkeep.storage import threads
 from tensorkeep.storage.location import Location
 from tensorkeep.storage.source import Source
 from tensorkeep.tensor.contents import Contents, Origin

@@ -13,10 +13,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from tensorkeep import threads
 from tensorkeep.errors import ChecksumError, FormatError, UnsupportedError, not_strict, quoted
 from tensorkeep.format import limits, sniff
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage import threads
 from tensorkeep.storage.source import (
     CHUNK_BYTES,
     Range,

@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from tensorkeep import threads
 from tensorkeep.errors import Error, FormatError, printable, redacted
 from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage import kernel, threads
+from tensorkeep.storage import kernel
 from tensorkeep.storage.source import CHUNK_BYTES, Mode, Source, as_bytes
 
 BINARY = getattr(os, "O_BINARY", 0)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
@@ -15,20 +14,6 @@ from tensorkeep.storage.files import BINARY, absolute, open_file
 from tensorkeep.storage.location import Location, Support
 from tensorkeep.storage.sinks import Descriptor, FileSink, Sink
 from tensorkeep.storage.source import Mode, Source
-
-
-def locate(
-    path: str | os.PathLike[Any], storage_options: Mapping[str, Any] | None = None
-) -> Location:
-    """From a caller's path or URL."""
-    if not isinstance(path, (str, bytes, os.PathLike)):
-        raise TypeError(f"The first argument is a path or a URL, not a {type(path).__name__}.")
-    text = path if type(path) is str else os.fsdecode(path)
-    if "://" not in text or not re.match(r"[A-Za-z][\w+.-]+(://|::)", text):
-        return LocalPath(text)
-    from tensorkeep.storage.remote import locate_url
-
-    return locate_url(text, dict(storage_options or {}))
 
 
 class LocalPath(Location):

@@ -21,9 +21,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tensorkeep import threads
 from tensorkeep.errors import Error, FormatError
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage import threads
 
 # The most that a thread reads, converts or writes in one go.
 CHUNK_BYTES = 4 << 20

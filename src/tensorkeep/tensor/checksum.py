@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorkeep.errors import ChecksumError, Error, quoted
 from tensorkeep.storage.source import Source, stream
-from tensorkeep.storage.threads import ProcessLock
+from tensorkeep.threads import ProcessLock
 
 
 def sha256() -> Any:

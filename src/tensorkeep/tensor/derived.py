@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorkeep import threads
 from tensorkeep.format.dtypes import Array, Shape, Spec
 from tensorkeep.format.records import View
-from tensorkeep.storage import threads
 from tensorkeep.tensor.base import Extent, Place, Reindex, Tensor, box_at, inputs_first
 from tensorkeep.tensor.blocks import copy_into
 from tensorkeep.tensor.checksum import Checksum, sha256

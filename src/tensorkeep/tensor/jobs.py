@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorkeep import threads
 from tensorkeep.format import packing
 from tensorkeep.format.dtypes import Spec
-from tensorkeep.storage import threads
 from tensorkeep.storage.files import MOST_BUFFERS
 from tensorkeep.storage.source import CHUNK_BYTES, Range, Source
 from tensorkeep.tensor.base import Reindex, Tensor, inputs_first, readable, walk

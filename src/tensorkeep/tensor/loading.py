@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorkeep import threads
 from tensorkeep.format.dtypes import U8, Array, Shape, Spec
-from tensorkeep.storage import threads
 from tensorkeep.storage.sinks import Chunk
 from tensorkeep.storage.source import CHUNK_BYTES, as_bytes
 from tensorkeep.tensor.base import Tensor, readable, strided

@@ -6,8 +6,8 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from itertools import accumulate
 
+from tensorkeep import threads
 from tensorkeep.format.strides import span
-from tensorkeep.storage import threads
 from tensorkeep.tensor.base import Tensor, walk
 from tensorkeep.tensor.stored import InMemory, Stored
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from tensorkeep import threads
 from tensorkeep.format import dtypes, packing
 from tensorkeep.format.dtypes import Array, Shape, Spec, byteswapped, unsupported_dtype
 from tensorkeep.format.records import View
 from tensorkeep.format.strides import c_strides, is_contiguous, significant, span
-from tensorkeep.storage import threads
 from tensorkeep.storage.kernel import address_of
 from tensorkeep.storage.source import CHUNK_BYTES, Range, Source
 from tensorkeep.tensor.base import Extent, Place, Reindex, Tensor, strided

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorkeep import threads
 from tensorkeep.errors import ChecksumError
 from tensorkeep.format import packing
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage import threads
 from tensorkeep.storage.sinks import Chunk
 from tensorkeep.storage.source import (
     CHUNK_BYTES,

@@ -22,9 +22,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorkeep import threads
 from tensorkeep.errors import quoted, warn
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage import threads
 from tensorkeep.tensor.base import Reindex, Tensor, box_at, inputs_first, walk
 from tensorkeep.tensor.derived import Derived, Steps
 from tensorkeep.tensor.stored import InMemory

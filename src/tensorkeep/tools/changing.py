@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from tensorkeep import threads
 from tensorkeep.errors import Error, UnsupportedError, redirecting
 from tensorkeep.format import header, records
 from tensorkeep.format.index import Listing
@@ -13,7 +14,6 @@ from tensorkeep.read import safetensors, shards
 from tensorkeep.read.folder import RANK_FILE
 from tensorkeep.read.formats import Options, Probe
 from tensorkeep.read.opener import read_location
-from tensorkeep.storage import threads
 from tensorkeep.storage.location import Location
 from tensorkeep.storage.source import Source
 from tensorkeep.tensor.table import Table

@@ -12,11 +12,11 @@ import numpy as np
 from tensorkeep.errors import advice, warn
 from tensorkeep.format.dtypes import U8, Array, Spec
 from tensorkeep.read.opener import Openable, open_plainly
-from tensorkeep.storage.threads import capped
 from tensorkeep.tensor.base import Tensor, readable
 from tensorkeep.tensor.derived import Computed, Operation
 from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import Meter, Progress, Target, transfer
+from tensorkeep.threads import capped
 
 _BLOCK = 1 << 16  # comparing makes about ten float64 arrays of this length
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorkeep.format import records
 from tensorkeep.read.opener import PathOrURL
-from tensorkeep.storage.local import locate
+from tensorkeep.storage.locating import locate
 from tensorkeep.tensor.transfer import Meter, Progress
 from tensorkeep.tools.changing import changing, check_current
 from tensorkeep.write.plan import FilePlan

@@ -20,7 +20,7 @@ from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import Meter, transfer
 from tensorkeep.tools.changing import SavedFile, check_current, replaced
 from tensorkeep.write.emit import IntoSink
-from tensorkeep.write.save import SaveResult
+from tensorkeep.write.result import SaveResult
 from tensorkeep.write.settings import Settings
 
 

@@ -16,18 +16,19 @@ from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.records import Alias
 from tensorkeep.read import shards
 from tensorkeep.read.opener import PathOrURL
-from tensorkeep.storage.local import locate
+from tensorkeep.storage.locating import locate
 from tensorkeep.storage.location import Location
-from tensorkeep.storage.threads import capped
 from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import Meter, Progress
+from tensorkeep.threads import capped
 from tensorkeep.tools.changing import Saved, SavedFile, changing, check_current
 from tensorkeep.tools.overwrite import overwrite
 from tensorkeep.write import workers
 from tensorkeep.write.aliasing import Dedup, aliases_as_they_are, find_aliases
 from tensorkeep.write.intake import take_in
 from tensorkeep.write.plan import FilePlan, Shard, cut_shards, lay_out
-from tensorkeep.write.save import SaveResult, write_file
+from tensorkeep.write.result import SaveResult
+from tensorkeep.write.save import write_file
 from tensorkeep.write.settings import Settings, settings_of
 from tensorkeep.write.shards import Replacement
 

@@ -9,13 +9,13 @@ from tensorkeep.errors import ChecksumError, Error, quoted
 from tensorkeep.format import skeleton
 from tensorkeep.read.opener import Openable, OpenOptions, open_contents, with_options
 from tensorkeep.storage.source import read_ahead, staging
-from tensorkeep.storage.threads import capped
 from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import readable, walk
 from tensorkeep.tensor.checksum import Checksum
 from tensorkeep.tensor.contents import Contents
 from tensorkeep.tensor.stored import Stored
 from tensorkeep.tensor.transfer import Meter, Progress, Target, required_checksums
+from tensorkeep.threads import capped
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -24,15 +24,16 @@ from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage.sinks import FileSink, MemorySink
 from tensorkeep.storage.source import Buffer
-from tensorkeep.storage.threads import ProcessLock, capped
 from tensorkeep.tensor import loading
 from tensorkeep.tensor.table import Store, Table
 from tensorkeep.tensor.transfer import required_checksums, transfer
 from tensorkeep.tensor.user_code import sharing
+from tensorkeep.threads import ProcessLock, capped
 from tensorkeep.tree.files import taken_apart
 from tensorkeep.write.emit import IntoSink
 from tensorkeep.write.plan import FilePlan, plan
-from tensorkeep.write.save import SaveResult, write
+from tensorkeep.write.result import SaveResult
+from tensorkeep.write.save import write
 from tensorkeep.write.settings import Destination, SaveOptions, checked
 
 if TYPE_CHECKING:

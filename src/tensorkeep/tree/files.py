@@ -25,7 +25,8 @@ from tensorkeep.tree.nodes import (
     state_children,
 )
 from tensorkeep.write.plan import WithTree
-from tensorkeep.write.save import SAVE_OPTIONS, SaveResult, save_made
+from tensorkeep.write.result import SaveResult
+from tensorkeep.write.save import SAVE_OPTIONS, save_made
 from tensorkeep.write.settings import Destination, SaveOptions
 
 if TYPE_CHECKING:

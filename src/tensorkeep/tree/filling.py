@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep import frameworks
+from tensorkeep import frameworks, threads
 from tensorkeep.errors import quoted
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage import threads
 from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.overlap import Written

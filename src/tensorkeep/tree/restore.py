@@ -12,8 +12,8 @@ from tensorkeep.checkpoint import Checkpoint, contents_of, delivery_of
 from tensorkeep.errors import RestoreError, listed, quoted, warn
 from tensorkeep.format import skeleton
 from tensorkeep.read.opener import Openable, SourceOptions, open, with_options
-from tensorkeep.storage.threads import capped
 from tensorkeep.tensor.base import Tensor
+from tensorkeep.threads import capped
 from tensorkeep.tools.diff import diff
 from tensorkeep.tree import stateful
 from tensorkeep.tree.filling import Filling, can_be_filled

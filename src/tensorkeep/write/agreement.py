@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from tensorkeep import threads
 from tensorkeep.errors import listed
-from tensorkeep.storage import threads
 from tensorkeep.storage.local import LocalPath
 from tensorkeep.storage.location import Location
 from tensorkeep.tensor.checksum import sha256

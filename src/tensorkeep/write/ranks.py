@@ -15,12 +15,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from tensorkeep import threads
 from tensorkeep.checkpoint import Checkpoint
 from tensorkeep.errors import Error, quoted
 from tensorkeep.format import pieces
 from tensorkeep.format.dtypes import Array, Spec
 from tensorkeep.frameworks.torch import FRAMEWORK, is_distributed
-from tensorkeep.storage import threads
 from tensorkeep.storage.location import Location
 from tensorkeep.storage.source import Source
 from tensorkeep.tensor.base import Reindex, Tensor, box_at
@@ -32,7 +32,7 @@ from tensorkeep.tensor.user_code import sharing
 from tensorkeep.write import agreement
 from tensorkeep.write.plan import FilePlan, SavePlan, WithTree, plan
 from tensorkeep.write.publishing import publish
-from tensorkeep.write.save import SaveResult
+from tensorkeep.write.result import SaveResult
 from tensorkeep.write.settings import Destination, SaveOptions, Settings, checked
 from tensorkeep.write.workers import check_arrived, fill_one
 

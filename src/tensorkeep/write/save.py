@@ -3,34 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from tensorkeep import threads as threading
 from tensorkeep.checkpoint import delivery_of
-from tensorkeep.errors import redacted
-from tensorkeep.storage import threads as threading
 from tensorkeep.storage.location import Location
 from tensorkeep.storage.sinks import BytesSink, FileSink
 from tensorkeep.tensor.transfer import Meter, Progress
 from tensorkeep.write.aliasing import Dedup
 from tensorkeep.write.emit import emit
 from tensorkeep.write.plan import FilePlan, SavePlan, plan
+from tensorkeep.write.result import SaveResult
 from tensorkeep.write.settings import Destination, SaveOptions, Settings, checked, settings_of
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
-
-
-@dataclass(frozen=True)
-class SaveResult:
-    files: list[str]  # the paths or URLs written, the index last; none for a file object
-    nbytes: int  # their total size
-    aliases: dict[str, str]  # name -> the stored tensor whose bytes it shares
-
-    def __repr__(self) -> str:
-        files = list(map(redacted, self.files))
-        return f"SaveResult(files={files!r}, nbytes={self.nbytes}, aliases={self.aliases!r})"
 
 
 def save(

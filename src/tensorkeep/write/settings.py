@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypedDict, get_args
 from tensorkeep.errors import advice, quoted, warn
 from tensorkeep.format import index, records
 from tensorkeep.read.opener import PathOrURL
-from tensorkeep.storage.local import locate
+from tensorkeep.storage.locating import locate
 from tensorkeep.storage.location import Location
 from tensorkeep.storage.sinks import FileSink
-from tensorkeep.storage.threads import checked_cap
 from tensorkeep.tensor.transfer import Progress
+from tensorkeep.threads import checked_cap
 from tensorkeep.write.aliasing import Dedup
 
 if TYPE_CHECKING:

@@ -20,11 +20,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from tensorkeep import threads
 from tensorkeep.errors import FormatError
 from tensorkeep.format import index
 from tensorkeep.read.folder import is_index
 from tensorkeep.read.shards import listing_of
-from tensorkeep.storage import atomic, threads
+from tensorkeep.storage import atomic
 from tensorkeep.storage.local import LocalPath
 from tensorkeep.storage.location import Location, Support
 

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from tensorkeep import threads
 from tensorkeep.errors import Error
-from tensorkeep.storage import threads
 from tensorkeep.storage.local import LocalPath
 from tensorkeep.storage.location import Location
 from tensorkeep.tensor.transfer import Meter

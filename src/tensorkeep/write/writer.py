@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from tensorkeep import threads as threading
 from tensorkeep.errors import add_note, quoted, warn
 from tensorkeep.format import limits
 from tensorkeep.format.dtypes import Spec
 from tensorkeep.storage import atomic
-from tensorkeep.storage import threads as threading
 from tensorkeep.storage.files import PlainFile
 from tensorkeep.storage.local import LocalPath
 from tensorkeep.storage.location import Location
@@ -24,7 +24,8 @@ from tensorkeep.tensor.transfer import transfer
 from tensorkeep.write.emit import IntoSink
 from tensorkeep.write.intake import check_names, take_in
 from tensorkeep.write.plan import TORCH_METADATA, holds_torch, plan
-from tensorkeep.write.save import SaveResult, write
+from tensorkeep.write.result import SaveResult
+from tensorkeep.write.save import write
 from tensorkeep.write.settings import Destination, checked
 
 _LEAST_ENTRY = len('"":{"dtype":"I8","shape":[],"data_offsets":[0,0]}')

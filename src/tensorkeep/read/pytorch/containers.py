@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tensorkeep import threads
 from tensorkeep.errors import FormatError, UnsupportedError, not_strict, quoted
 from tensorkeep.format import limits, sniff
 from tensorkeep.format.pickles import Global, Persistent, Unpickler
-from tensorkeep.read.numpy import member_checksum
+from tensorkeep.read.ndarrays import member_checksum
 from tensorkeep.read.pytorch import script
-from tensorkeep.storage import threads
 from tensorkeep.storage.archive import Member
 from tensorkeep.storage.source import Source, read_ahead, staging
 

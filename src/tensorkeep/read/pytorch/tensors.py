@@ -9,7 +9,7 @@ from tensorkeep.format import dtypes, limits
 from tensorkeep.format.dtypes import F4, Spec, unpaired
 from tensorkeep.format.pickles import Call, Global, Persistent, Span
 from tensorkeep.format.strides import fits
-from tensorkeep.read import numpy
+from tensorkeep.read import ndarrays
 from tensorkeep.read.pytorch.containers import Container, Storage, read_legacy, storage_of
 from tensorkeep.storage.source import Buffer, Source, Window
 from tensorkeep.tensor.base import Reindex, Tensor, Unreadable
@@ -253,7 +253,7 @@ class Builder:
                 (*[s * 2 for s in strides[:-1]], 1),
             )
         if source not in self._checksums:
-            self._checksums[source] = numpy.member_checksum(source, name)
+            self._checksums[source] = ndarrays.member_checksum(source, name)
         start += storage.first * storage.itemsize
         adjustments = self._adjustments(name, dtype, flags)
         return Stored(
@@ -295,7 +295,7 @@ class Builder:
             case _:
                 raise self._damaged(name, "is not described as numpy describes an array")
         typestr, content = _numpy_dtype(dtype), self._as_source(data)
-        own = numpy.dtype_of(typestr)
+        own = ndarrays.dtype_of(typestr)
         # ml_dtypes' F4 and F6 take a byte each here, unlike those in any file.
         if own is None or own.bits < 8:
             return self._unreadable(
@@ -309,7 +309,7 @@ class Builder:
             raise self._damaged(
                 name, f"is {spec}, which takes {spec.nbytes:,} bytes, and has {content.size:,}"
             )
-        tensor = numpy.stored(content, 0, spec, typestr, bool(fortran))
+        tensor = ndarrays.stored(content, 0, spec, typestr, bool(fortran))
         if axes is None:
             return tensor
         if (

@@ -24,8 +24,8 @@ from typing import Any, NamedTuple
 import fsspec
 import numpy as np
 
+from tensorkeep import threads
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage import threads
 from tensorkeep.storage.location import Support
 from tensorkeep.storage.sinks import FileSink, Sink
 

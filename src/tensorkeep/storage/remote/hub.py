@@ -10,7 +10,7 @@ from huggingface_hub.utils import hf_raise_for_status, http_backoff
 
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage.remote.client import Info, ObjectStore, described, place
-from tensorkeep.storage.threads import ProcessLock
+from tensorkeep.threads import ProcessLock
 
 
 class Hub(ObjectStore):

@@ -12,9 +12,10 @@ from typing import Any
 import fsspec
 from fsspec.implementations.cached import CachingFileSystem
 
+from tensorkeep import threads
 from tensorkeep.errors import UnsupportedError, printable, redacted
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage import atomic, threads
+from tensorkeep.storage import atomic
 from tensorkeep.storage.local import LocalPath
 from tensorkeep.storage.location import Location, Support
 from tensorkeep.storage.remote.client import HEAD_BYTES, Cached, ChangedError, Client, Info

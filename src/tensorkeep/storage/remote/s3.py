@@ -12,8 +12,8 @@ from typing import Any
 from fsspec.asyn import sync
 from s3fs.core import S3_RETRYABLE_ERRORS
 
+from tensorkeep import threads
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage import threads
 from tensorkeep.storage.remote.client import ChangedError, Info, ObjectStore, place
 from tensorkeep.storage.remote.failures import retrying
 from tensorkeep.storage.remote.http import DROPPED
