@@ -8,6 +8,7 @@ imported torch and the other slow libraries once. It needs POSIX, cosmic-ray and
 import argparse
 import ast
 import difflib
+import gc
 import importlib
 import os
 import random
@@ -24,32 +25,37 @@ from cosmic_ray.ast import ast_nodes, get_ast
 from cosmic_ray.mutating import mutate_code
 
 ROOT = Path(__file__).resolve().parents[1]
-TRANSFER = """tensor/test_transfer.py tensor/test_user_code.py tensor/test_chains.py
-    write/test_lazy.py storage/test_http.py tools/test_tools.py tensor/test_cost.py"""
+TRANSFER = """tensor/test_schedule.py tensor/test_transfer.py tools/test_tools.py tensor/test_cost.py
+    write/test_lazy.py tensor/test_user_code.py"""
 UPDATE = "tools/test_update.py test_promises.py write/test_option_pairs.py"
 # Source files, and the tests that should notice an edit to them.
 TARGETS = {
-    "tensor/transfer.py tensor/jobs.py": TRANSFER,
+    "tensor/transfer/*.py": TRANSFER,
     "tools/update.py tools/overwrite.py": UPDATE,
     "tree/background.py": "tree/test_background.py",
     "storage/remote/http.py": "storage/test_http.py",
-    "lora/*.py": "lora tensor/test_user_code.py",
+    "lora/*.py": "lora",
     "quantized/schemes.py": "quantized",
 }
-LEFT_OUT = """published real_model loads_as_it_is streams long_chains documented hub framework
-    with_save with_dumps with_writer with_background with_threads with_processes"""
+# Tests that take long and add little here.
+LEFT_OUT = """published real_model loads_as_it_is streams long_chains documented hub framework gcs
+    reads_ahead share_a_position forked grows with_save with_dumps with_writer with_background
+    with_threads with_processes"""
 LIBRARIES = """torch transformers.modeling_utils peft diffusers.models.unets bitsandbytes
     compressed_tensors.compressors auto_round fsspec aiohttp safetensors.numpy"""
-SECONDS = 150
+SECONDS = 60
 
 
 def candidates(path):
-    """For each place in a file, the (operator, occurrence) pairs that edit it. Not annotations."""
+    """For each place in a file, the (operator, occurrence) pairs that edit it.
+
+    Annotations are left out, and so is the wording of what is raised.
+    """
     code = path.read_text()
     spans = [
         ((own.lineno, own.col_offset), (own.end_lineno, own.end_col_offset))
         for node in ast.walk(ast.parse(code))
-        for own in (getattr(node, "annotation", None), getattr(node, "returns", None))
+        for own in [getattr(node, field, None) for field in ("annotation", "returns", "exc")]
         if own
     ]
     nodes, places = list(ast_nodes(get_ast(code))), {}
@@ -91,6 +97,7 @@ def main():
     os.environ.pop("PYTHONPATH", None)
     for name in LIBRARIES.split():
         importlib.import_module(name)
+    gc.freeze()
     rng, package = random.Random(args.seed), ROOT / "src" / "tensorkeep"
     edits = [
         (path.relative_to(package), tests, *rng.choice(place))

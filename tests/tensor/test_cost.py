@@ -159,7 +159,7 @@ def test_threads_follow_the_cores_up_to_the_callers_cap(monkeypatch, threads, mo
 def test_threads_read_a_disk_in_long_runs(monkeypatch, tmp_path):
     tensors = {f"w{i:02}": np.full(2048, i, "f4") for i in range(67)}
     tk.save(tensors, tmp_path / "model")
-    monkeypatch.setattr("tensorkeep.tensor.jobs.CHUNK_BYTES", 8192)
+    monkeypatch.setattr("tensorkeep.tensor.transfer.jobs.CHUNK_BYTES", 8192)
     together, starts, read = threading.Barrier(2), {}, PlainFile.read_into
 
     def note(self, offset, buffers):

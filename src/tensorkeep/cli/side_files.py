@@ -6,10 +6,14 @@ import json
 import re
 from typing import Any
 
+from tensorkeep.format.dtypes import U8, Spec
 from tensorkeep.read.folder import is_index
 from tensorkeep.storage.beside import read_config
 from tensorkeep.storage.location import Location
-from tensorkeep.storage.source import stream
+from tensorkeep.tensor.stored import Stored
+from tensorkeep.tensor.table import Table
+from tensorkeep.tensor.transfer import transfer
+from tensorkeep.write.emit import IntoSink
 
 _WANTED = re.compile(r"[^.].*\.(json|txt|md|model|jinja|tiktoken|spm|codes|py)|(LICENSE|NOTICE).*")
 _OF_THE_RUN = ("adapter_config.json", "trainer_state.json")
@@ -59,7 +63,5 @@ def _copy(old: Location, new: Location) -> None:
     except IsADirectoryError:
         return
     with new.replacing(False) as sink:
-        position = 0
-        for chunk in stream(source, 0, source.size):
-            sink.write(position, [chunk])
-            position += chunk.size
+        whole = Stored(source, 0, Spec(U8, (source.size,)))
+        transfer(Table.of_tensors({"": whole}), IntoSink(sink, 0))

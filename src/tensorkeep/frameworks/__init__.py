@@ -22,9 +22,8 @@ from tensorkeep.format.dtypes import Array, Shape, Spec
 from tensorkeep.storage.sinks import Chunk
 from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import Reindex, Tensor, readable
-from tensorkeep.tensor.jobs import Job
 from tensorkeep.tensor.table import Table
-from tensorkeep.tensor.transfer import Target, transfer
+from tensorkeep.tensor.transfer import Job, Target, transfer
 
 Name = Literal["numpy", "torch", "jax", "cupy"]
 _CLASSES = {"torch": "Tensor", "jax": "Array", "cupy": "ndarray"}

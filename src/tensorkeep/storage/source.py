@@ -217,16 +217,6 @@ def _confirm(sources: list[Source]) -> None:
         raise sources[current.index(False)].changed()
 
 
-def stream(source: Source, offset: int, size: int) -> Iterator[Array]:
-    """A range of bytes in order, releasing mapped pages behind it."""
-    # A distant source spreads one large read over its threads.
-    step = CHUNK_BYTES * threads.for_requests(source.concurrency)
-    for start in range(offset, offset + size, step):
-        count = min(step, offset + size - start)
-        yield source.fetch(start, count)
-        source.release(start, count)
-
-
 class Buffer(Source):
     """Bytes in memory."""
 

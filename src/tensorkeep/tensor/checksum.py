@@ -1,13 +1,12 @@
-"""Recorded checksums, and hashing bytes that arrive on many threads."""
+"""A checksum that a file records for a range of its bytes. `transfer` checks it."""
 
 from __future__ import annotations
 
-import threading
 import zlib
 from typing import Any
 
 from tensorkeep.errors import ChecksumError, Error, quoted
-from tensorkeep.storage.source import Source, stream
+from tensorkeep.storage.source import Source
 from tensorkeep.threads import ProcessLock
 
 
@@ -38,19 +37,10 @@ class Checksum:
         self.digest = digest
         self.is_crc = len(digest) == 8
         self.passed = False
-        self._lock = ProcessLock()
+        self.lock = ProcessLock()  # held while it is being checked
 
     def start(self) -> Any:
         return _Crc32() if self.is_crc else sha256()
-
-    def check(self) -> None:
-        """Read and hash the range, unless it has passed."""
-        with self._lock():
-            if not self.passed:
-                state = self.start()
-                for chunk in stream(self.source, self.offset, self.size):
-                    state.update(chunk)
-                self.judge(state.hexdigest())
 
     def judge(self, digest: str) -> None:
         if digest != self.digest:
@@ -62,32 +52,5 @@ class Checksum:
         self.passed = True
 
 
-class Turns:
-    """Lets the parts of each tensor through in order, whichever threads bring them."""
-
-    def __init__(self) -> None:
-        self._done: dict[int, int] = {}
-        self._failed: dict[int | None, int] = {}  # row, or None for all -> where
-        self._changed = threading.Condition()
-
-    def wait(self, row: int, position: int) -> None:
-        with self._changed:
-            while self._done.get(row, 0) != position:
-                if None in self._failed or self._failed.get(row, position) < position:
-                    raise AbandonedError
-                self._changed.wait()
-
-    def reach(self, row: int, position: int) -> None:
-        with self._changed:
-            self._done[row] = position
-            self._changed.notify_all()
-
-    def abandon(self, row: int | None = None, position: int = 0) -> None:
-        """The part at `position` has failed, so those after it wait in vain."""
-        with self._changed:
-            self._failed[row] = min(position, self._failed.get(row, position))
-            self._changed.notify_all()
-
-
 class AbandonedError(Error):
-    """Work that this needs has failed. That failure is the one to report."""
+    """Raised in a thread that stops because another has failed. The caller never sees it."""

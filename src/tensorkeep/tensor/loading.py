@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -11,16 +11,14 @@ from typing import Any
 import numpy as np
 
 from tensorkeep import threads
-from tensorkeep.format.dtypes import U8, Array, Shape, Spec
+from tensorkeep.format.dtypes import Array, Shape, Spec
 from tensorkeep.storage.sinks import Chunk
 from tensorkeep.storage.source import CHUNK_BYTES, as_bytes
 from tensorkeep.tensor.base import Tensor, readable, strided
 from tensorkeep.tensor.checksum import Checksum
 from tensorkeep.tensor.derived import Guarded, Informed
-from tensorkeep.tensor.jobs import Job, Piece
-from tensorkeep.tensor.stored import Stored
 from tensorkeep.tensor.table import Store, Table
-from tensorkeep.tensor.transfer import Meter, Target, required_checksums, transfer
+from tensorkeep.tensor.transfer import Job, Piece, Target, check, required_checksums, transfer
 from tensorkeep.tensor.user_code import SharedResults, sharing
 
 _ndarray: Any = np.ndarray
@@ -213,16 +211,3 @@ def read_bytes(tensor: Tensor) -> Array:
     out = np.empty(tensor.spec.nbytes, np.uint8)
     transfer(Table.of_tensors({"": tensor}), IntoArrays([out], packs=True))
     return out
-
-
-def check(
-    checksums: Iterable[Checksum], target: Target | None = None, meter: Meter | None = None
-) -> None:
-    """Hash the ranges of those that have not passed yet, side by side."""
-    tensors: dict[str, Tensor] = {}
-    for own in checksums:
-        if not own.passed:
-            stored = Stored(own.source, own.offset, Spec(U8, (own.size,)), checksum=own)
-            tensors[str(id(own))] = Guarded(stored, False, True)
-    if tensors:
-        transfer(Table.of_tensors(tensors), target or Target(), meter)

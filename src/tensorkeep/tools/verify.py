@@ -9,12 +9,11 @@ from tensorkeep.errors import ChecksumError, Error, quoted
 from tensorkeep.format import skeleton
 from tensorkeep.read.opener import Openable, OpenOptions, open_contents, with_options
 from tensorkeep.storage.source import read_ahead, staging
-from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import readable, walk
 from tensorkeep.tensor.checksum import Checksum
 from tensorkeep.tensor.contents import Contents
 from tensorkeep.tensor.stored import Stored
-from tensorkeep.tensor.transfer import Meter, Progress, Target, required_checksums
+from tensorkeep.tensor.transfer import Meter, Progress, Target, check, required_checksums
 from tensorkeep.threads import capped
 
 if TYPE_CHECKING:
@@ -78,11 +77,11 @@ def _damage(checksums: list[Checksum], progress: Progress | None) -> list[str]:
     findings = _Findings()
     try:
         total = sum([own.size for own in checksums if not own.passed])
-        loading.check(checksums, findings, Meter(progress, total))
+        check(checksums, findings, Meter(progress, total))
     except Error:  # something cannot even be read, so take each by itself
         for own in checksums:
             try:
-                own.check()
+                check([own])
             except Error as error:
                 findings.problems.append(str(error))
     return sorted(findings.problems)

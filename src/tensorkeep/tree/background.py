@@ -24,9 +24,8 @@ from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage.sinks import FileSink, MemorySink
 from tensorkeep.storage.source import Buffer
-from tensorkeep.tensor import loading
 from tensorkeep.tensor.table import Store, Table
-from tensorkeep.tensor.transfer import required_checksums, transfer
+from tensorkeep.tensor.transfer import check, required_checksums, transfer
 from tensorkeep.tensor.user_code import sharing
 from tensorkeep.threads import ProcessLock, capped
 from tensorkeep.tree.files import taken_apart
@@ -190,7 +189,7 @@ class BackgroundSaver:
             table, part = file.table, memory[start : start + file.data_size]
             if file.checksums:  # they must not bless damage
                 tensors = map(table.tensor_at, range(len(table)))
-                loading.check([c for own in tensors for c in required_checksums(own, every=True)])
+                check([c for own in tensors for c in required_checksums(own, every=True)])
             with sharing(file.results):
                 transfer(table, IntoSink(MemorySink(part), 0))
             offsets = list(accumulate(map(NBYTES, table.columns.specs), initial=0))[:-1]

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from tensorkeep.errors import quoted
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage.sinks import Chunk, Sink
-from tensorkeep.tensor.jobs import Job, Piece
-from tensorkeep.tensor.transfer import Meter, Target, transfer
+from tensorkeep.tensor.transfer import Job, Meter, Piece, Target, transfer
 from tensorkeep.tensor.user_code import sharing
 from tensorkeep.write.plan import FilePlan
 

@@ -13,6 +13,7 @@ from tensorkeep.read.ndarrays import member_checksum
 from tensorkeep.read.pytorch import script
 from tensorkeep.storage.archive import Member
 from tensorkeep.storage.source import Source, read_ahead, staging
+from tensorkeep.tensor.transfer import check
 
 # Class name without "Storage" -> torch's name for the dtype, and the bytes in one element.
 _STORAGE_TYPES = {
@@ -125,7 +126,7 @@ def read_zip(source: Source, members: dict[str, Member], verify: bool) -> Contai
 
     pickle = members[f"{folder}data.pkl"]
     if verify and (checksum := member_checksum(pickle, "data.pkl")):
-        checksum.check()
+        check([checksum])
 
     def find(storage: Storage) -> tuple[Source, int, int] | None:
         member = members.get(f"{folder}data/{storage.key}")

@@ -1,12 +1,13 @@
-"""Cutting a table into jobs of about a chunk each. This reads nothing.
+"""Cuts a table into jobs of about 4 MiB each. It reads no data.
 
-Think of the rows' bytes as laid end to end. A *job* is a stretch of them, which one thread takes
-whole. It is made of *pieces*: a range of a source, a run of small arrays, or a box of a tensor.
+Think of the rows' bytes as laid end to end. A *job* is a stretch of them, which one thread reads,
+converts, hashes and writes. It is made of pieces. The jobs of a large tensor form a *group* if they
+must share something while they run.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,73 +17,59 @@ from tensorkeep.format import packing
 from tensorkeep.format.dtypes import Spec
 from tensorkeep.storage.files import MOST_BUFFERS
 from tensorkeep.storage.source import CHUNK_BYTES, Range, Source
-from tensorkeep.tensor.base import Reindex, Tensor, inputs_first, readable, walk
+from tensorkeep.tensor.base import Tensor, readable, walk
 from tensorkeep.tensor.blocks import boxes
 from tensorkeep.tensor.stored import Stored
 from tensorkeep.tensor.table import Store, Table
-from tensorkeep.tensor.user_code import boxed_inputs
+from tensorkeep.tensor.transfer.pieces import (
+    Piece,
+    SmallArrays,
+    SourceRange,
+    TensorBox,
+    boxed,
+    requests_of,
+)
 
 _SMALL_ARRAY = 64 << 10  # below this, joining arrays costs less than handling each
 _ALONE = 2 * CHUNK_BYTES  # a cost that gives a piece a job to itself
 _ndarray = np.ndarray
 
 
-class Piece:
-    """Rows `row` to `stop`, or a part of one row that begins `skip` bytes into it."""
-
-    __slots__ = ("item", "row", "size", "skip", "stop", "where")
-
-    def __init__(self, row: int, stop: int, skip: int, size: int, item: Any, where: Any) -> None:
-        self.row = row
-        self.stop = stop
-        self.skip = skip
-        self.size = size
-        # A Source with an offset; a Tensor with a box, or None for all; or None for the arrays.
-        self.item = item
-        self.where = where
-
-    def tensor(self) -> Tensor:
-        whole: Tensor = self.item
-        return whole if self.where is None else whole.reindex(Reindex.box(self.where))
-
-
 class Job:
-    __slots__ = ("concurrency", "held", "inner", "pieces", "position", "size")
+    """`size` bytes that begin at `position` among those of the whole table."""
+
+    __slots__ = ("concurrency", "pieces", "position", "size")
 
     def __init__(self, position: int, size: int, pieces: list[Piece], concurrency: int) -> None:
         self.position = position
         self.size = size
         self.pieces = pieces
         self.concurrency = concurrency
-        # A large tensor whose jobs need a session, or ranges held in memory, is one job of jobs.
-        self.inner: list[Job] | None = None
-        self.held: Sequence[Range] = ()
+
+    @property
+    def row(self) -> int:
+        return self.pieces[0].row
 
     def requests(self) -> list[Range]:
-        """What its pieces will ask of distant stores."""
-        found = []
-        for piece in self.pieces if self.concurrency & threads.DISTANT else ():
-            if isinstance(piece.item, Source):
-                found += piece.item.requests(piece.where, piece.size)
-            elif piece.item is not None:
-                found += _requests(piece.tensor(), piece.where is None)
+        """The ranges that its pieces will ask of an object store, less those in memory already."""
+        pieces = self.pieces if self.concurrency & threads.DISTANT else ()
+        found = [read for piece in pieces for read in piece.requests()]
         return [read for read in found if read[0].staged(*read[1:]) is None]
 
 
-def _boxed(tensor: Tensor) -> Iterator[Tensor]:
-    """The part of a graph that a box narrows. What `map` is given comes whole, and by itself."""
-    return inputs_first([tensor], boxed_inputs)
+class JobGroup:
+    """The jobs of one tensor that share a session of user code, or the ranges `held` in memory."""
+
+    __slots__ = ("concurrency", "held", "jobs", "row")
+
+    def __init__(self, row: int, jobs: list[Job], held: Sequence[Range], concurrency: int) -> None:
+        self.row = row
+        self.jobs = jobs
+        self.held = held
+        self.concurrency = concurrency
 
 
-def _requests(tensor: Tensor, whole: bool) -> list[Range]:
-    return [
-        request
-        for node in (walk(tensor) if whole else _boxed(tensor))
-        if isinstance(node, Stored) and node.concurrency & threads.DISTANT
-        for source, offset, size in node.ranges()
-        if source.staged(offset, size) is None
-        for request in source.requests(offset, size)
-    ]
+Work = Job | JobGroup
 
 
 def _is_small_array(item: Any, spec: Spec) -> bool:
@@ -90,13 +77,13 @@ def _is_small_array(item: Any, spec: Spec) -> bool:
     return is_small and spec.element.bits >= 8 and item.flags.c_contiguous
 
 
-class Plan:
-    """With `packs`, F4 and F6 count as their stored bytes, and without as a byte a value."""
+class Cutter:
+    """Makes a table's `jobs`. With `packs`, F4 and F6 count as their stored bytes."""
 
     __slots__ = ("_position", "_reach", "_room", "concurrency", "jobs", "verifies")
 
     def __init__(self, table: Table, packs: bool) -> None:
-        self.jobs: list[Job] = []
+        self.jobs: list[Any] = []  # each a `Work`, and the last a `Job` while it has room
         self.concurrency = 0  # of all the jobs
         self.verifies = False  # whether any of them must pass a checksum
         self._room = -1  # in the last job
@@ -121,7 +108,7 @@ class Plan:
                     if size + spec.nbytes > CHUNK_BYTES:
                         break
                     stop, size = stop + 1, size + spec.nbytes
-                self._add(Piece(row, stop, 0, size, None, None), size, threads.CALLERS_MEMORY)
+                self._add(SmallArrays(row, size, items[row:stop]), size, threads.CALLERS_MEMORY)
             else:
                 self._add_tensor(row, readable(table.tensor_at(row)), packs)
             row = stop
@@ -153,10 +140,12 @@ class Plan:
         if size <= CHUNK_BYTES:
             distant = concurrency & threads.DISTANT
             cost = max(size, self._cost_of(source.requests(offset, size))) if distant else size
-            self._add(Piece(row, stop, 0, size, source, offset), cost, concurrency)
+            self._add(SourceRange(row, stop, 0, size, source, offset), cost, concurrency)
             return
         for skip in range(0, size, CHUNK_BYTES):
-            part = Piece(row, stop, skip, min(CHUNK_BYTES, size - skip), source, offset + skip)
+            part = SourceRange(
+                row, stop, skip, min(CHUNK_BYTES, size - skip), source, offset + skip
+            )
             self._add(part, _ALONE, concurrency)
 
     def _add_tensor(self, row: int, tensor: Tensor, packs: bool) -> None:
@@ -170,22 +159,20 @@ class Plan:
         # Packing and unpacking make several temporaries.
         cost = spec.size * max(tensor.width, 4 if spec.element.bits < 8 else 1)
         if tensor.concurrency & threads.DISTANT:
-            cost = max(cost, self._cost_of(_requests(tensor, cost <= CHUNK_BYTES)))
+            cost = max(cost, self._cost_of(requests_of(tensor, cost <= CHUNK_BYTES)))
         if cost <= CHUNK_BYTES or spec.size < 2:
-            whole = Piece(row, row + 1, 0, spec.size * bits // 8, tensor, None)
+            whole = TensorBox(row, 0, spec.size * bits // 8, tensor, None, packs)
             self._add(whole, cost, tensor.concurrency)
             return
-        nodes = list(_boxed(tensor))
+        nodes = list(boxed(tensor))
         limit = max(spec.size * CHUNK_BYTES // cost, *[node.least_box() for node in nodes])
         first, skip = len(self.jobs), 0
         for box in boxes(spec.shape, limit, packing.group(spec.element) if bits < 8 else 1):
             size = int(np.prod(list(map(len, box)))) * bits // 8
-            self._add(Piece(row, row + 1, skip, size, tensor, box), _ALONE, tensor.concurrency)
+            self._add(TensorBox(row, skip, size, tensor, box, packs), _ALONE, tensor.concurrency)
             skip += size
         # Each box of a transpose touches the whole range, so hold it and do not read it again.
         scattered = walk(*[node for node in nodes if node.is_scattered()])
         held = [node.covering() for node in scattered if isinstance(node, Stored)]
         if held or tensor.concurrency & threads.USER_CODE:
-            job = Job(self.jobs[first].position, 0, [], tensor.concurrency)
-            job.inner, job.held = self.jobs[first:], held
-            self.jobs[first:] = [job]
+            self.jobs[first:] = [JobGroup(row, self.jobs[first:], held, tensor.concurrency)]
