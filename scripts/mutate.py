@@ -25,8 +25,8 @@ from cosmic_ray.ast import ast_nodes, get_ast
 from cosmic_ray.mutating import mutate_code
 
 ROOT = Path(__file__).resolve().parents[1]
-TRANSFER = """tensor/test_schedule.py tensor/test_transfer.py tools/test_tools.py tensor/test_cost.py
-    write/test_lazy.py tensor/test_user_code.py"""
+TRANSFER = """tensor/test_schedule.py tensor/test_transfer.py tools/test_tools.py
+    tensor/test_cost.py write/test_lazy.py tensor/test_user_code.py"""
 UPDATE = "tools/test_update.py test_promises.py write/test_option_pairs.py"
 # Source files, and the tests that should notice an edit to them.
 TARGETS = {

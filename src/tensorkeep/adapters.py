@@ -32,8 +32,8 @@ class _Form(NamedTuple):
     flipped: bool = False  # whether the spatial axes run backwards
 
 
-Layout = Literal["pytorch", "flax", "keras", "burn"]
-_FRAMEWORKS = get_args(Layout)
+LayoutName = Literal["pytorch", "flax", "keras", "burn"]
+_FRAMEWORKS = get_args(LayoutName)
 _WEIGHT, _KERNEL = ("weight",), ("kernel",)
 _TABLE = {
     "linear": (_Form(_WEIGHT), _Form(_KERNEL, "10"), _Form(_KERNEL, "10"), _Form(_WEIGHT, "10")),
@@ -65,7 +65,7 @@ _Rules = list[tuple[re.Pattern[str], str]]
 
 
 def layout(
-    source: Layout, target: Layout, kinds: Mapping[Any, str] | None = None
+    source: LayoutName, target: LayoutName, kinds: Mapping[Any, str] | None = None
 ) -> Callable[[Checkpoint[Any]], Checkpoint[Any]]:
     """An adapter from one framework's names and axes to another's.
 

@@ -206,7 +206,7 @@ class Produced(FunctionResult):
         self._derive(Spec(producer.spec.element, self.region.shape), inputs)
         self._producer = producer
         self.inputs = inputs
-        self.concurrency |= threads.USER_CODE | (0 if producer.concurrent else threads.IN_ORDER)
+        self.needs |= threads.USER_CODE | (0 if producer.concurrent else threads.IN_ORDER)
 
     def identity(self) -> Hashable:
         return self._producer.identity()

@@ -10,10 +10,10 @@ from typing import Any, Generic, TypeVar
 
 from tensorkeep.errors import quoted
 
-Job = TypeVar("Job")
+Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-# What reading something asks of the threads. A `concurrency` is a set of these.
+# What reading something asks of the threads. A `needs` is a set of these.
 IN_ORDER = 1  # one read at a time, in the calling thread
 DISK = 2  # gains from a few reads in flight, even on one core, when the cache is cold
 DISTANT = 4  # each request waits on a network: join them, and keep many in flight
@@ -32,18 +32,18 @@ def cores() -> int:
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
-def count(concurrency: int) -> int:
+def count(needs: int) -> int:
     """How many threads to use here, the calling one included."""
     cap = _cap.get()
-    if concurrency & DISTANT:
+    if needs & DISTANT:
         return cap or _DISTANT_THREADS
-    wanted = max(cores(), _DISK_THREADS if concurrency & DISK else 1)
+    wanted = max(cores(), _DISK_THREADS if needs & DISK else 1)
     return min(wanted, cap or wanted)
 
 
-def for_requests(*concurrencies: int) -> int:
+def for_requests(*needs: int) -> int:
     """How many threads for work that only waits: one, unless all of it is on a network."""
-    return count(DISTANT) if all(own == DISTANT for own in concurrencies) else 1
+    return count(DISTANT) if all(own == DISTANT for own in needs) else 1
 
 
 def checked_cap(threads: int | None) -> int | None:
@@ -69,8 +69,8 @@ class capped:
 
 
 def run(
-    work: Callable[[Job], Result],
-    jobs: Sequence[Job],
+    work: Callable[[Task], Result],
+    jobs: Sequence[Task],
     threads: int,
     then: Callable[[Result], object] = lambda result: None,
     ahead: int | None = None,
@@ -91,14 +91,14 @@ def run(
     _Crew(work, jobs, ahead or len(jobs)).run(threads, then, on_failure, tick)
 
 
-def gather(work: Callable[[Job], Result], jobs: Sequence[Job], threads: int) -> list[Result]:
+def gather(work: Callable[[Task], Result], jobs: Sequence[Task], threads: int) -> list[Result]:
     results: list[Result] = []
     run(work, jobs, threads, results.append)
     return results
 
 
-class _Crew(Generic[Job, Result]):
-    def __init__(self, work: Callable[[Job], Result], jobs: Sequence[Job], ahead: int) -> None:
+class _Crew(Generic[Task, Result]):
+    def __init__(self, work: Callable[[Task], Result], jobs: Sequence[Task], ahead: int) -> None:
         self._work = work
         self._jobs = jobs
         self._ahead = ahead

@@ -16,10 +16,10 @@ from support import (
 import tensorkeep as tk
 
 
-@pytest.fixture(params=["cpu", "staged", pytest.param("cuda", marks=gpu_only)])
+@pytest.fixture(params=["cpu", "uploaded", pytest.param("cuda", marks=gpu_only)])
 def device(request, torch, monkeypatch):
-    """ "staged" is the CPU, by the path that a GPU's tensors take."""
-    if request.param == "staged":
+    """ "uploaded" is the CPU, by the path that a GPU's tensors take."""
+    if request.param == "uploaded":
         monkeypatch.setattr("tensorkeep.frameworks.torch.is_on_host", lambda value: False)
         monkeypatch.setattr(
             "tensorkeep.tensor.loading.views_of", lambda t: ([None] * len(t), range(len(t)))
@@ -86,9 +86,11 @@ def test_strided_tensors_move_both_ways(torch, device):
 def test_staging_holds_one_buffer_for_each_thread(torch, path, monkeypatch):
     from tensorkeep.frameworks.torch import Torch
 
-    sizes, staging = [], Torch.staging
+    sizes, upload_buffer = [], Torch.upload_buffer
     monkeypatch.setattr("tensorkeep.frameworks.torch.is_on_host", lambda value: False)
-    monkeypatch.setattr(Torch, "staging", lambda s, n, v: sizes.append(n) or staging(s, n, v))
+    monkeypatch.setattr(
+        Torch, "upload_buffer", lambda s, n, v: sizes.append(n) or upload_buffer(s, n, v)
+    )
     tk.save({"w": np.arange(20 << 20, dtype="i4")}, path)
     assert tk.load(path, framework="torch", mode="copy", threads=3)["w"][-1] == (20 << 20) - 1
     assert 1 <= len(sizes) <= 3 and max(sizes) <= 4 << 20

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("tiny_chunks")
 class Distant(sources.Buffer):
     """Read as a URL is: in joined requests, ahead of need."""
 
-    concurrency = threads.DISTANT
+    needs = threads.DISTANT
     view = sources.Source.view
     fetch = sources.Source.fetch
 

@@ -15,7 +15,7 @@ from tensorkeep.format.dtypes import BY_NAME, Array
 _BF16 = BY_NAME["bfloat16"].numpy
 
 
-class Framework(NamedTuple):
+class Converter(NamedTuple):
     module: str
     from_numpy: Callable[[Any, Array, Any], Any]  # (module, array, device)
     to_numpy: Callable[[Any, Any], Array] = lambda module, value: np.asarray(value)
@@ -56,12 +56,12 @@ def _from_paddle(paddle: Any, value: Any) -> Array:
     return np.asarray(value.numpy()).view(BY_NAME[str(value.dtype).removeprefix("paddle.")].numpy)
 
 
-NUMPY = Framework("numpy", lambda _, array, device: array)
-TORCH = Framework("torch", lambda _, array, device: array)  # its tensors come from the bytes
-FLAX = Framework("jax", lambda jax, array, device: jax.numpy.asarray(array))
-TENSORFLOW = Framework("tensorflow", lambda tf, array, device: tf.convert_to_tensor(array))
-MLX = Framework("mlx.core", _to_mlx, _from_mlx)
-PADDLE = Framework("paddle", _to_paddle, _from_paddle)
+NUMPY = Converter("numpy", lambda _, array, device: array)
+TORCH = Converter("torch", lambda _, array, device: array)  # its tensors come from the bytes
+FLAX = Converter("jax", lambda jax, array, device: jax.numpy.asarray(array))
+TENSORFLOW = Converter("tensorflow", lambda tf, array, device: tf.convert_to_tensor(array))
+MLX = Converter("mlx.core", _to_mlx, _from_mlx)
+PADDLE = Converter("paddle", _to_paddle, _from_paddle)
 
 _BY_NAME = {
     **dict.fromkeys(("np", "numpy"), NUMPY),
@@ -73,7 +73,7 @@ _BY_NAME = {
 }
 
 
-def named(name: str) -> Framework:
+def named(name: str) -> Converter:
     if name not in _BY_NAME:
         raise SafetensorError(
             f"The framework {quoted(name)} is unknown. Use one of: {', '.join(_BY_NAME)}."

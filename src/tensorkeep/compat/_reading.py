@@ -10,7 +10,7 @@ from typing import Any
 from tensorkeep import frameworks
 from tensorkeep.compat import _frameworks
 from tensorkeep.compat._errors import SafetensorError, require, translated
-from tensorkeep.compat._frameworks import PADDLE, TORCH, Framework
+from tensorkeep.compat._frameworks import PADDLE, TORCH, Converter
 from tensorkeep.errors import FormatError, UnsupportedError, addressing, quoted, suggestion
 from tensorkeep.format import sniff
 from tensorkeep.format.dtypes import Shape
@@ -66,11 +66,11 @@ def deserialize(bytes: bytes) -> list[tuple[str, dict[str, Any]]]:
     ]
 
 
-def load(data: bytes, framework: Framework, device: Any = "cpu") -> dict[str, Any]:
+def load(data: bytes, framework: Converter, device: Any = "cpu") -> dict[str, Any]:
     return _File(_buffer(data), framework, device).tensors()
 
 
-def _device(device: Any, framework: Framework) -> Any:
+def _device(device: Any, framework: Converter) -> Any:
     if device is None or device == "cpu":
         return "cpu"
     if not (
@@ -94,7 +94,7 @@ def _device(device: Any, framework: Framework) -> Any:
 class _File:
     """A file's stored tensors, read as one framework's on one device."""
 
-    def __init__(self, source: Source, framework: Framework, device: Any) -> None:
+    def __init__(self, source: Source, framework: Converter, device: Any) -> None:
         self.source = source
         self.table, self.header = _stored(source)
         self._framework = framework

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorkeep.compat._errors import SafetensorError, require, translated
-from tensorkeep.compat._frameworks import NUMPY, Framework
+from tensorkeep.compat._frameworks import NUMPY, Converter
 from tensorkeep.errors import addressing, quoted
 from tensorkeep.format import dtypes, records
 from tensorkeep.format.dtypes import Spec, unpaired, unsupported_dtype
@@ -95,7 +95,7 @@ def serialize_file(
     save_file(_from_specs(tensor_dict), filename, metadata)
 
 
-def arrays(tensors: Mapping[str, Any], framework: Framework) -> dict[str, Any]:
+def arrays(tensors: Mapping[str, Any], framework: Converter) -> dict[str, Any]:
     module = framework.imported()
     result = dict(tensors.items())
     for name, value in result.items():

@@ -5,7 +5,8 @@ The contract, which `Framework` spells out:
     describe(value)            the spec of a caller's tensor
     download(value)            a caller's tensor as one of ours, read a box at a time
     allocate(spec, device)     a new tensor
-    memory, staging, upload    how bytes get into a tensor: in place, or through a pinned buffer
+    memory(value)              its own bytes, to be read into in place, if it has such
+    upload_buffer, uploader    otherwise, a pinned buffer and a copy from it
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ class Framework:
         """The tensor's bytes, if they are in main memory and in C order."""
         return None
 
-    def staging(self, size: int, values: Sequence[Any]) -> Array:
+    def upload_buffer(self, size: int, values: Sequence[Any]) -> Array:
         """A buffer that is quick to copy to the devices of `values`."""
         return np.empty(size, np.uint8)
 
@@ -112,7 +113,7 @@ class Framework:
             transfer(table.take(near if far else None), arrays)
         if far:
             part = table.take(far)
-            transfer(part, _Staged(self, part.columns.specs, [values[row] for row in far]))
+            transfer(part, _IntoDevices(self, part.columns.specs, [values[row] for row in far]))
 
 
 class Upload:
@@ -124,7 +125,7 @@ class Upload:
         raise NotImplementedError
 
 
-class _Staged(Target):
+class _IntoDevices(Target):
     """Each thread reads into a buffer of its own, and copies from it to the device."""
 
     borrows = False
@@ -136,7 +137,7 @@ class _Staged(Target):
         self._uploads = list(map(framework.uploader, values))
 
     def buffer(self, size: int) -> Array:
-        return self._framework.staging(size, self._values)
+        return self._framework.upload_buffer(size, self._values)
 
     def is_ordered(self) -> bool:
         return not all(upload.bears_threads for upload in self._uploads)

@@ -13,7 +13,7 @@ from tensorkeep.errors import quoted
 from tensorkeep.format import dtypes
 from tensorkeep.format.dtypes import Array, Shape, Spec, unsupported_dtype
 from tensorkeep.frameworks import Framework, Upload
-from tensorkeep.tensor.base import Place, Reindex, Tensor
+from tensorkeep.tensor.base import Footprint, Reindex, Tensor
 from tensorkeep.tensor.blocks import boxes_between, copy_into
 
 
@@ -32,7 +32,7 @@ def _stream_of(value: Any) -> Any:
 
 
 class _Download(Tensor):
-    concurrency = threads.CALLERS_MEMORY
+    needs = threads.CALLERS_MEMORY
 
     def __init__(self, value: Any, element: dtypes.DType, stream: Any = None) -> None:
         self.spec = Spec(element, value.shape)
@@ -53,10 +53,10 @@ class _Download(Tensor):
                 self._stream.synchronize()
             copy_into(out, host)
 
-    def place(self) -> Place:
+    def footprint(self) -> Footprint:
         value = self._value
         strides = tuple([stride * 8 for stride in value.strides])
-        return Place((f"cuda:{value.device.id}", False, False), value.data.ptr * 8, strides)
+        return Footprint((f"cuda:{value.device.id}", False, False), value.data.ptr * 8, strides)
 
 
 class _Upload(Upload):
@@ -112,7 +112,7 @@ class Cupy(Framework):
     def identity(self, value: Any) -> Hashable:
         return value.device.id, value.data.ptr, value.shape, value.strides, value.dtype
 
-    def staging(self, size: int, values: Sequence[Any]) -> Array:
+    def upload_buffer(self, size: int, values: Sequence[Any]) -> Array:
         return _pinned(size)
 
     def uploader(self, value: Any) -> Upload:

@@ -19,7 +19,7 @@ from tensorkeep.tensor.base import Reindex, Tensor
 from tensorkeep.tensor.blocks import copy_into
 from tensorkeep.tensor.derived import Tiled
 from tensorkeep.tensor.stored import InMemory
-from tensorkeep.tensor.table import Store, Table
+from tensorkeep.tensor.table import FileData, Table
 from tensorkeep.tensor.transfer import transfer
 
 _ALIGNMENT = 64  # what jax needs to use memory as it is
@@ -123,7 +123,7 @@ class Jax(Framework):
 
     def _sharded(self, tensor: Tensor, sharding: Any) -> Any:
         """Reads only the parts that this process's devices hold, and each once."""
-        if tensor.concurrency & threads.USER_CODE:  # its function must not run for each part
+        if tensor.needs & threads.USER_CODE:  # its function must not run for each part
             tensor = InMemory(loading.read(tensor), "")
         devices: dict[Reindex, list[Any]] = {}
         for device, index in sharding.addressable_devices_indices_map(tensor.shape).items():
@@ -154,9 +154,7 @@ def _host_arrays(table: Table) -> list[Array]:
     arrays, _ = loading.views_of(table)
     rows = []
     for row, (array, spec, item) in enumerate(zip(arrays, *table.columns[1:3], strict=True)):
-        changes = (
-            item.source if type(item) is Store else item
-        ).concurrency & threads.CALLERS_MEMORY
+        changes = (item.source if type(item) is FileData else item).needs & threads.CALLERS_MEMORY
         if (
             array is None
             or changes

@@ -26,7 +26,7 @@ from tensorkeep.frameworks import Framework, Upload
 from tensorkeep.storage import kernel
 from tensorkeep.storage.source import as_bytes
 from tensorkeep.tensor import loading
-from tensorkeep.tensor.base import Place, Reindex, Tensor
+from tensorkeep.tensor.base import Footprint, Reindex, Tensor
 from tensorkeep.tensor.blocks import boxes_between, copy_into
 from tensorkeep.tensor.table import Table
 
@@ -115,7 +115,7 @@ class _Download(Tensor):
         self._region = region
         self._stream = _stream_of(value)
         bears_threads = value.is_cpu or value.is_cuda
-        self.concurrency = threads.CALLERS_MEMORY | (0 if bears_threads else threads.IN_ORDER)
+        self.needs = threads.CALLERS_MEMORY | (0 if bears_threads else threads.IN_ORDER)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Download, (self._value, self._whole, self._name, self._region)
@@ -159,7 +159,7 @@ class _Download(Tensor):
         assert landed
         return landed[1].apply(array.view(self.dtype))
 
-    def place(self) -> Place | None:
+    def footprint(self) -> Footprint | None:
         value = self._value
         try:
             address = value.data_ptr() * 8
@@ -175,9 +175,9 @@ class _Download(Tensor):
             address += sum([part.start * stride for part, stride in pairs])
             strides = [pairs[axis][0].step * pairs[axis][1] for axis in self._region.axes]
         if _is_plain(value) and self.spec.element is not F4:
-            return Place(("memory", True), address, tuple(strides))  # as a numpy array's
+            return Footprint(("memory", True), address, tuple(strides))  # as a numpy array's
         space = str(value.device), value.is_conj(), value.is_neg()
-        return Place(space, address, tuple(strides))
+        return Footprint(space, address, tuple(strides))
 
 
 class _Upload(Upload):
@@ -264,7 +264,7 @@ class Torch(Framework):
     def memory(self, value: Any) -> Array | None:
         return as_bytes(_integers(value)) if _is_plain(value) and value.is_contiguous() else None
 
-    def staging(self, size: int, values: Sequence[Any]) -> Array:
+    def upload_buffer(self, size: int, values: Sequence[Any]) -> Array:
         pinned = any(value.is_cuda for value in values)
         return _integers(torch.empty(size, dtype=torch.uint8, device=_CPU, pin_memory=pinned))
 

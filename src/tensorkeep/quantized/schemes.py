@@ -1,7 +1,7 @@
 """What each layout of quantised weights means. Only what an outside package judges is here.
 
-A weight is [outputs, inputs]. Each scheme is a function from a `Module`, whose tensors it takes, to
-the plain weight. `_SCHEMES` lists them, with the name that marks such a module.
+A weight is [outputs, inputs]. Each scheme is a function that takes the tensors of a
+`QuantizedWeight` and returns the plain weight. `_SCHEMES` lists them, with the name that marks one.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ _ACTIVATIONS = re.compile(
 )
 
 
-class Module:
+class QuantizedWeight:
     """The tensors whose names begin with `prefix`, which are to become the one weight `name`."""
 
     def __init__(self, table: Table, prefix: str, name: str, config: Config, target: DType) -> None:
@@ -132,7 +132,7 @@ def _whole_numbers(*values: Any) -> Shape:
     return values
 
 
-def fp8(m: Module) -> Tensor:
+def fp8(m: QuantizedWeight) -> Tensor:
     codes, scale = m[""], _powers(m.get("_scale_inv") or m["_scale"])
     if codes.spec.element.code == "I8":
         return m.scaled(unpacked(codes, 4), _E2M1, (1, 32), scale=scale)
@@ -140,20 +140,20 @@ def fp8(m: Module) -> Tensor:
     return m.by_grid(codes, _levels(codes), _whole_numbers(*block) if block else None, scale)
 
 
-def _nvfp4(m: Module, words: Tensor, role: str, whole: Tensor) -> Tensor:
+def _nvfp4(m: QuantizedWeight, words: Tensor, role: str, whole: Tensor) -> Tensor:
     own, grid = m["_scale"], {role: _as(whole, (1,) * len(words.shape))}
     scale = scaled(own, _levels(own), _F32, m.name, own.shape, **grid)  # type: ignore[arg-type]
     return m.scaled(unpacked(words, 4), _E2M1, (1, 16), scale=scale)
 
 
-def modelopt(m: Module) -> Tensor:
+def modelopt(m: QuantizedWeight) -> Tensor:
     algorithm = m.config.get("quant_algo")
     if algorithm != "NVFP4":
         raise _refuse(f"ModelOpt's {quoted(algorithm)}")
     return _nvfp4(m, m[""], "scale", m["_scale_2"])
 
 
-def _compressed_group(m: Module, group: Config) -> tuple[Any, Tensor]:
+def _compressed_group(m: QuantizedWeight, group: Config) -> tuple[Any, Tensor]:
     weights, form = group["weights"], group.get("format") or m.config.get("format")
     [bits], size = _whole_numbers(weights["num_bits"]), weights.get("group_size")
     block = weights.get("block_structure") or ((1, size) if size and size > 0 else None)
@@ -178,7 +178,7 @@ def _compressed_group(m: Module, group: Config) -> tuple[Any, Tensor]:
     return (form, bits, block), weight
 
 
-def compressed_tensors(m: Module) -> Tensor:
+def compressed_tensors(m: QuantizedWeight) -> Tensor:
     if m.config.get("transform_config"):
         raise _refuse("compressed-tensors' transforms, which rotate the weights")
     if (sparsity := (m.config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
@@ -208,7 +208,7 @@ def compressed_tensors(m: Module) -> Tensor:
     return next(iter(readings.values()))
 
 
-def gpt_oss(m: Module) -> Tensor:
+def gpt_oss(m: QuantizedWeight) -> Tensor:
     words = m["_blocks"]
     if len(words.shape) != 4:
         raise LayoutError
@@ -217,7 +217,7 @@ def gpt_oss(m: Module) -> Tensor:
 
 
 def _grouped(
-    m: Module, codes: Tensor, levels: Array, zero: Tensor | None, groups: Array | None
+    m: QuantizedWeight, codes: Tensor, levels: Array, zero: Tensor | None, groups: Array | None
 ) -> Tensor:
     """For codes that are [inputs, outputs], with a scale for each group of inputs."""
     size = m.config["group_size"]
@@ -225,7 +225,7 @@ def _grouped(
     return _transposed(m.scaled(codes, levels, block, groups=groups, scale=m[".scales"], zero=zero))
 
 
-def gptq(m: Module) -> Tensor:
+def gptq(m: QuantizedWeight) -> Tensor:
     form = m.config.get("checkpoint_format") or m.config.get("format") or "gptq"
     if form not in ("gptq", "gptq_v2") or m.config.get("is_marlin_format"):
         raise _refuse(f"GPTQ's format {quoted(form if form != 'gptq' else 'marlin')}")
@@ -241,7 +241,7 @@ def gptq(m: Module) -> Tensor:
     return _grouped(m, codes, _COUNTING - (form == "gptq"), zero, groups)
 
 
-def awq(m: Module) -> Tensor:
+def awq(m: QuantizedWeight) -> Tensor:
     form = str(m.config.get("format") or m.config.get("version", "gemm")).lower()
     if form != "gemm" or m.config["bits"] != 4:
         raise _refuse(f"AWQ's version {quoted(form)} of {quoted(m.config['bits'])} bits")
@@ -251,7 +251,7 @@ def awq(m: Module) -> Tensor:
     return _grouped(m, codes, _COUNTING, unpacked(m[".qzeros"], 4, order=_AWQ_ORDER), None)
 
 
-def bitsandbytes(m: Module) -> Tensor:
+def bitsandbytes(m: QuantizedWeight) -> Tensor:
     if m.get(".absmax") is None:
         raise _refuse("the 8 bits of bitsandbytes")
     kind = "nf4" if m.get(".quant_state.bitsandbytes__nf4") else "fp4"
@@ -272,7 +272,7 @@ def bitsandbytes(m: Module) -> Tensor:
     return _as(m.scaled(codes, m.read(".quant_map"), block, scale=scale), shape)
 
 
-def mlx(m: Module) -> Tensor:
+def mlx(m: QuantizedWeight) -> Tensor:
     own = m.config.get(m.prefix)
     config = own if isinstance(own, Mapping) else m.config
     bits, size = _whole_numbers(config["bits"], config["group_size"])
@@ -286,7 +286,7 @@ def mlx(m: Module) -> Tensor:
 
 # quant_method -> how a name that marks a module ends, what is added to the rest to name the weight,
 # and the scheme.
-_SCHEMES: dict[str, tuple[str, str, Callable[[Module], Tensor]]] = {
+_SCHEMES: dict[str, tuple[str, str, Callable[[QuantizedWeight], Tensor]]] = {
     "fp8": ("_scale_inv|_scale", "", fp8),
     "fbgemm_fp8": ("_scale", "", fp8),
     "compressed-tensors": ("_scale", "", compressed_tensors),
@@ -336,7 +336,7 @@ def dequantize(table: Table, config: Config | None, target: DType) -> Table:
     changes: dict[str, list[tuple[str, Entry]]] = {}
     for name in shown:
         if found := re.fullmatch(f"(.*?)(?:{marker})", name, re.DOTALL):
-            module = Module(table, found[1], found[1] + ending, config, target)
+            module = QuantizedWeight(table, found[1], found[1] + ending, config, target)
             weight = _applied(scheme, module, table)
             first = max(module.taken, key=lambda own: table[own].tensor.spec.nbytes)
             changes |= {own: [] for own in module.taken}
@@ -357,7 +357,9 @@ def dequantize(table: Table, config: Config | None, target: DType) -> Table:
     return result
 
 
-def _applied(scheme: Callable[[Module], Tensor], module: Module, table: Table) -> Tensor:
+def _applied(
+    scheme: Callable[[QuantizedWeight], Tensor], module: QuantizedWeight, table: Table
+) -> Tensor:
     try:
         return module.early.informing(scheme(module))
     except FormatError:

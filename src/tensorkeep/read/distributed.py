@@ -21,7 +21,7 @@ from tensorkeep.read import shards
 from tensorkeep.read.folder import METADATA_FILE, RANK_FILE
 from tensorkeep.read.formats import Options, Probe, read_probed, read_source
 from tensorkeep.storage.location import Location
-from tensorkeep.storage.source import Source, Window, read_ahead, staging
+from tensorkeep.storage.source import Source, Window, prefetch, reading_from
 from tensorkeep.tensor.base import Extent, Reindex, Tensor, Unreadable, readable
 from tensorkeep.tensor.contents import Contents, Origin
 from tensorkeep.tensor.derived import Same, Tile, Tiled
@@ -118,7 +118,7 @@ class _Archived(Same):
 
     def __init__(self, archive: Source, spec: Spec, name: str, strict: bool) -> None:
         self._derive(spec, [])
-        self.concurrency = archive.concurrency
+        self.needs = archive.needs
         self._arguments = archive, spec, name, strict
         self._key = id(self)
 
@@ -132,7 +132,7 @@ class _Archived(Same):
             (0, min(archive.size, 4096)),
             (max(0, archive.size - 4096), min(archive.size, 4096)),
         ]
-        with staging(read_ahead([r for end in ends for r in archive.requests(*end)])):
+        with reading_from(prefetch([r for end in ends for r in archive.requests(*end)])):
             table = read_source(archive, Options(archive.mode, "pytorch", strict=strict)).table
         found = [readable(entry.tensor) for entry in table.values()]
         if [str(tensor.spec) for tensor in found] != [str(spec)]:
@@ -183,7 +183,7 @@ def of_distcp(
 
     plain = [name for name, tensor in layout.items.items() if tensor is None]
     inner = replace(options, format="pytorch")
-    count = threads.for_requests(*[file.concurrency for file in files.values()])
+    count = threads.for_requests(*[file.needs for file in files.values()])
     values = threads.gather(lambda name: read_source(archive(name, None), inner), plain, count)
     objects = dict(zip(plain, values, strict=True))
     entries: dict[str, Entry] = {}

@@ -14,7 +14,7 @@ from tensorkeep.format.dtypes import Shape, Spec
 from tensorkeep.format.skeleton import Slot
 from tensorkeep.read.formats import FORMATS, Options, Probe, read_source
 from tensorkeep.read.ndarrays import member_checksum, stored
-from tensorkeep.storage.source import Source, Window, read_ahead, staging
+from tensorkeep.storage.source import Source, Window, prefetch, reading_from
 from tensorkeep.tensor.base import Tensor, Unreadable
 from tensorkeep.tensor.contents import Contents, Origin
 from tensorkeep.tensor.nesting import Nesting
@@ -31,7 +31,7 @@ def read(probe: Probe, options: Options) -> Contents:
         _check_is_npz(list(members), source.label)
         files = {name.removesuffix(".npy"): member for name, member in members.items()}
     heads = [r for file in files.values() for r in file.requests(0, min(file.size, _USUAL_HEADER))]
-    with staging(read_ahead(heads)):
+    with reading_from(prefetch(heads)):
         headers = {name: _header(file, name) for name, file in files.items()}
     entries: dict[str, Entry] = {}
     tree: dict[str, Any] = {}

@@ -122,7 +122,7 @@ def open(
     copy = False
     if isinstance(source, (str, os.PathLike)):
         location = locate(source, storage_options)
-        if threads is None and not location.concurrency:
+        if threads is None and not location.needs:
             contents = read_location(location, options)
         else:
             with threading.capped(threads), one_version():

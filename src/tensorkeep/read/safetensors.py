@@ -13,7 +13,7 @@ from tensorkeep.format.records import Alias
 from tensorkeep.read.formats import Options, Probe, read_source
 from tensorkeep.tensor.contents import Contents, Origin
 from tensorkeep.tensor.nesting import Nesting
-from tensorkeep.tensor.table import Columns, Store, Table
+from tensorkeep.tensor.table import Columns, FileData, Table
 
 
 def read_stored(probe: Probe, strict: bool = True) -> tuple[Table, header.Header]:
@@ -22,7 +22,7 @@ def read_stored(probe: Probe, strict: bool = True) -> tuple[Table, header.Header
     size = header.length(prefix, source.size, source.label)
     data = prefix[8 : 8 + size] if 8 + size <= len(prefix) else source.read(8, size)
     found = header.decode(data, source.size, source.label, strict)
-    stores = [Store(source, found.data_start)] * len(found.names)
+    stores = [FileData(source, found.data_start)] * len(found.names)
     columns = Columns(found.names, found.specs, stores, found.begins, found.names)
     return Table(columns, strict), found  # only a sloppy file gives two names one range
 

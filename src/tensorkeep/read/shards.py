@@ -47,7 +47,7 @@ def open_each(
             raise missing(name) from None
         return read(source, options)
 
-    return threads.gather(open_one, names, threads.for_requests(folder.concurrency))
+    return threads.gather(open_one, names, threads.for_requests(folder.needs))
 
 
 def read(source: Source, folder: Location, options: Options) -> Contents:

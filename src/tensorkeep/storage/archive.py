@@ -24,8 +24,8 @@ from tensorkeep.storage.source import (
     Stream,
     Window,
     as_bytes,
-    read_ahead,
-    staging,
+    prefetch,
+    reading_from,
 )
 
 _STEP = 1 << 20
@@ -57,7 +57,7 @@ def members(source: Source, strict: bool = True) -> dict[str, Member]:
     stream = _Directory(source)
     tail = min(source.size, 1 << 16)
     try:
-        with staging(read_ahead(source.requests(source.size - tail, tail))):
+        with reading_from(prefetch(source.requests(source.size - tail, tail))):
             with zipfile.ZipFile(stream) as archive:
                 infos = archive.infolist()
             _check_whole(source, infos, archive, strict)
@@ -194,7 +194,7 @@ class Compressed(Member):
         self.size = info.file_size
         self.gap = CHUNK_BYTES
         self.editable = False
-        self.concurrency |= threads.IN_ORDER
+        self.needs |= threads.IN_ORDER
         self._spool = spool
         self._spooled: dict[IO[bytes], int] = {}  # where in which spool
         self._inflated = 0  # in all
@@ -262,7 +262,7 @@ class Compressed(Member):
     def _pieces(self) -> Iterator[bytes]:
         """The member's bytes from its start, in steps that grow. The last comes after its check."""
         inflater, archive = zlib.decompressobj(-15), self.whole.pristine()
-        most = _STEP * threads.for_requests(archive.concurrency)
+        most = _STEP * threads.for_requests(archive.needs)
         position = consumed = crc = 0
         waiting = memoryview(b"")
         while position < self.size:

@@ -170,7 +170,7 @@ class MappedFile(LocalFile):
         return self.root[offset : offset + size]
 
     def release(self, offset: int, size: int) -> None:
-        if self.staged(offset, size) is None:
+        if self.prefetched(offset, size) is None:
             kernel.drop_pages(self.root, offset, offset + size)
 
 
@@ -178,7 +178,7 @@ class WritableFile(MappedFile):
     """A copy-on-write map."""
 
     editable = True
-    concurrency = threads.CALLERS_MEMORY
+    needs = threads.CALLERS_MEMORY
 
     def __init__(self, root: Array, clean: LocalFile) -> None:
         super().__init__(clean.path, clean.label, clean.status, "writable", root)
@@ -211,7 +211,7 @@ class WritableFile(MappedFile):
 class PlainFile(LocalFile):
     """Positioned reads. It owns `fd`; with None, it opens the path for each read."""
 
-    concurrency = threads.DISK
+    needs = threads.DISK
 
     # `close` is bound here, since the module's globals may go first at exit.
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
@@ -257,7 +257,7 @@ class UnheldFile(PlainFile):
     ) -> None:
         super().__init__(path, shown, status, mode, fd)
         self.editable = mode == "writable"
-        self.concurrency |= threads.CALLERS_MEMORY if self.editable else 0
+        self.needs |= threads.CALLERS_MEMORY if self.editable else 0
         self._root: Callable[[], Array | None] = lambda: None
         self._edited: WritableFile | None = None  # kept from the first view on, for its edits
         self._clean = UnheldFile(path, shown, status, "view", None) if self.editable else None
@@ -319,7 +319,7 @@ class FileObject(Source):
             file.flush()
             self._stamp = _stamp(os.fstat(file.fileno()))
         self._positioned = self._stamp is not None and hasattr(os, "preadv")
-        self.concurrency = threads.DISK if self._positioned else threads.IN_ORDER
+        self.needs = threads.DISK if self._positioned else threads.IN_ORDER
 
     def _read(self, offset: int, out: Array) -> None:
         if self._positioned:

@@ -102,7 +102,7 @@ class LocalPath(Location):
         self._rewrites = atomic.can_rewrite(self.path)
 
     @contextmanager
-    def filling(self, durable: bool) -> Iterator[Sink]:
+    def writing(self, durable: bool) -> Iterator[Sink]:
         # Where it can, the caller creates the file and the task only opens it, so that a task
         # that starts late cannot leave litter.
         fd = os.open(self.path, os.O_WRONLY | BINARY if self._rewrites else atomic.CREATE, 0o666)

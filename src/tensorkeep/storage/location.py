@@ -22,8 +22,8 @@ class Support(NamedTuple):
 
 class Location:
     path: str
-    concurrency = 0  # of requests to its store
-    publishes_whole = False  # whether `filling` shows nothing of a file until it is complete
+    needs = 0  # of requests to its store
+    publishes_whole = False  # whether `writing` shows nothing of a file until it is complete
 
     def __str__(self) -> str:
         """As a caller would write it."""
@@ -74,12 +74,12 @@ class Location:
         raise NotImplementedError
 
     def stage(self, final: Location) -> None:
-        """Get this new name ready for `filling`, to replace `final` later."""
+        """Get this new name ready for `writing`, to replace `final` later."""
 
     def take_mode(self, old: Location) -> None:
         """Give this file the permissions of `old`, if that exists."""
 
-    def filling(self, durable: bool) -> AbstractContextManager[Sink]:
+    def writing(self, durable: bool) -> AbstractContextManager[Sink]:
         """A sink for a staged name. It may be opened in another process."""
         raise NotImplementedError
 

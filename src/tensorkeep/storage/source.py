@@ -4,9 +4,9 @@ The contract:
 
     read_into(offset, buffers)   fill C-order arrays one after another, whole, or raise
     view(offset, size)           the bytes without a copy, if the source and its mode allow that
-    concurrency                  what its reads ask of the threads: see `threads`
+    needs                  what its reads ask of the threads: see `threads`
 
-A subclass defines `_read`. Ranges can be *staged*: read ahead, in few requests, and then served
+A subclass defines `_read`. Ranges can be *prefetched*: read ahead, in few requests, and then served
 from memory to whatever asks for them, so that no reader needs to know about joining.
 """
 
@@ -30,10 +30,10 @@ CHUNK_BYTES = 4 << 20
 Mode = Literal["view", "writable", "copy"]
 Range = tuple["Source", int, int]  # its offset and size
 # For each source, the sorted offsets of the ranges that were read ahead, and their bytes.
-Stage = dict["Source", tuple[list[int], list[Array]]]
+Prefetched = dict["Source", tuple[list[int], list[Array]]]
 
 # Both are emptied after use, since a store's idle connections keep a copy of the context.
-_stages: ContextVar[Sequence[Stage]] = ContextVar("tensorkeep stages", default=())
+_caches: ContextVar[Sequence[Prefetched]] = ContextVar("tensorkeep prefetched", default=())
 _unconfirmed: ContextVar[set[Source] | None] = ContextVar("tensorkeep versions", default=None)
 
 
@@ -41,7 +41,7 @@ class Source:
     label: str  # for messages
     size: int
     mode: Mode
-    concurrency = 0
+    needs = 0
     gap = 4096  # reading this many unwanted bytes costs less than another read
     editable = False  # whether a caller's edits to views show in later reads
 
@@ -56,8 +56,8 @@ class Source:
             _deal(self.fetch(offset, sum([buffer.nbytes for buffer in buffers])), buffers)
 
     def read_into(self, offset: int, buffers: Sequence[Array]) -> None:
-        if _stages.get():
-            data = self.staged(offset, sum([buffer.nbytes for buffer in buffers]))
+        if _caches.get():
+            data = self.prefetched(offset, sum([buffer.nbytes for buffer in buffers]))
             if data is not None:
                 _deal(data, buffers)
                 return
@@ -75,12 +75,12 @@ class Source:
 
     def requests(self, offset: int, size: int) -> list[Range]:
         """What a read of this range will ask of a distant store, as far as that is known."""
-        return [(self, offset, size)] if self.concurrency & threads.DISTANT else []
+        return [(self, offset, size)] if self.needs & threads.DISTANT else []
 
-    def staged(self, offset: int, size: int) -> Array | None:
-        for stage in _stages.get():
-            if self in stage:
-                starts, arrays = stage[self]
+    def prefetched(self, offset: int, size: int) -> Array | None:
+        for cache in _caches.get():
+            if self in cache:
+                starts, arrays = cache[self]
                 at = bisect_right(starts, offset) - 1
                 if at >= 0 and offset + size <= starts[at] + arrays[at].size:
                     return arrays[at][offset - starts[at] :][:size]
@@ -89,7 +89,7 @@ class Source:
     def fetch(self, offset: int, size: int) -> Array:
         """The bytes, to be read and not kept: a view if there is one, else a copy."""
         data = self.borrow(offset, size)
-        if data is None and (data := self.staged(offset, size)) is None:
+        if data is None and (data := self.prefetched(offset, size)) is None:
             data = np.empty(size, np.uint8)
             self.read_into(offset, [data])
         return data
@@ -151,33 +151,33 @@ def joined(ranges: Iterable[Range]) -> list[Range]:
     return reads
 
 
-def read_ahead(ranges: Iterable[Range]) -> Stage:
-    """Fetch ranges, side by side where their source allows, for `staging`."""
+def prefetch(ranges: Iterable[Range]) -> Prefetched:
+    """Fetch ranges, side by side where their source allows, for `reading_from`."""
     reads = joined(ranges)
-    stage: Stage = {}
-    concurrency = 0
+    cache: Prefetched = {}
+    needs = 0
     for source, _, _ in reads:
-        concurrency |= source.concurrency
-    count = 1 if concurrency & threads.IN_ORDER else threads.count(concurrency)
+        needs |= source.needs
+    count = 1 if needs & threads.IN_ORDER else threads.count(needs)
     fetched = threads.gather(lambda read: read[0].fetch(*read[1:]), reads, count)
     for (source, offset, _), data in zip(reads, fetched, strict=True):
-        starts, arrays = stage.setdefault(source, ([], []))
+        starts, arrays = cache.setdefault(source, ([], []))
         starts.append(offset)
         arrays.append(data)
-    return stage
+    return cache
 
 
 @contextmanager
-def staging(stage: Stage) -> Iterator[None]:
-    """Within the block, and on the threads that it starts, reads are served from `stage`."""
-    stages = [*_stages.get(), stage]
-    token = _stages.set(stages)
+def reading_from(cache: Prefetched) -> Iterator[None]:
+    """Within the block, and on the threads that it starts, reads are served from `cache`."""
+    caches = [*_caches.get(), cache]
+    token = _caches.set(caches)
     try:
         yield
     finally:
-        _stages.reset(token)
-        stages.clear()
-        for source, (starts, arrays) in stage.items():
+        _caches.reset(token)
+        caches.clear()
+        for source, (starts, arrays) in cache.items():
             for start, array in zip(starts, arrays, strict=True):
                 source.release(start, array.size)
 
@@ -211,7 +211,7 @@ def confirm_later(source: Source) -> None:
 
 
 def _confirm(sources: list[Source]) -> None:
-    count = threads.for_requests(*[source.concurrency for source in sources])
+    count = threads.for_requests(*[source.needs for source in sources])
     current = threads.gather(lambda source: source.is_current(), sources, count)
     if not all(current):
         raise sources[current.index(False)].changed()
@@ -220,7 +220,7 @@ def _confirm(sources: list[Source]) -> None:
 class Buffer(Source):
     """Bytes in memory."""
 
-    concurrency = threads.CALLERS_MEMORY
+    needs = threads.CALLERS_MEMORY
 
     def __init__(self, data: Any, mode: Mode, label: str = "<bytes>") -> None:
         self.root: Array = np.frombuffer(memoryview(data).toreadonly(), np.uint8)
@@ -254,7 +254,7 @@ class Window(Source):
         self.size = size
         self.label = label or whole.label
         self.mode = whole.mode
-        self.concurrency = whole.concurrency
+        self.needs = whole.needs
         self.gap = whole.gap
         self.editable = whole.editable
 

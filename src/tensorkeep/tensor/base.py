@@ -27,7 +27,7 @@ from tensorkeep.format.strides import significant
 from tensorkeep.storage.source import Source
 from tensorkeep.tensor.checksum import Checksum
 
-Node = TypeVar("Node")
+Vertex = TypeVar("Vertex")
 
 
 class Extent(NamedTuple):
@@ -39,7 +39,7 @@ class Extent(NamedTuple):
     checksum: Checksum | None  # of these bytes, or of a larger range that holds them
 
 
-class Place(NamedTuple):
+class Footprint(NamedTuple):
     """Where a tensor's elements lie. Two with the same place and spec are the same tensor."""
 
     space: Hashable  # main memory, a device or a source, and how its bytes are to be read
@@ -116,7 +116,7 @@ class Tensor:
 
     spec: Spec
     inputs: tuple[Tensor, ...] = ()
-    concurrency = 0  # what reading it, inputs and all, asks of the threads
+    needs = 0  # what reading it, inputs and all, asks of the threads
     nodes = 1  # in its graph, counted until there are many
     verifies = False  # whether something in its graph must pass a checksum before it is read
     is_from_torch = False
@@ -136,8 +136,8 @@ class Tensor:
         return self.spec.element.itemsize
 
     def key(self) -> Hashable:
-        place = self.place()
-        return id(self) if place is None else place.key(self.spec)
+        footprint = self.footprint()
+        return id(self) if footprint is None else footprint.key(self.spec)
 
     def reindex(self, how: Reindex) -> Tensor:
         raise NotImplementedError
@@ -166,7 +166,7 @@ class Tensor:
         """Whether a copy stands in for a read-only view."""
         return False
 
-    def place(self) -> Place | None:
+    def footprint(self) -> Footprint | None:
         return None
 
     def view_of(self) -> tuple[Hashable, View] | None:
@@ -204,10 +204,12 @@ def readable(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def inputs_first(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+def inputs_first(
+    roots: Iterable[Vertex], inputs: Callable[[Vertex], Iterable[Vertex]]
+) -> Iterator[Vertex]:
     """Each node of a graph once, after its inputs. Pickled in this order, it needs no recursion."""
     seen = set()
-    waiting: list[tuple[Any, Iterator[Node]]] = [(None, iter(roots))]
+    waiting: list[tuple[Any, Iterator[Vertex]]] = [(None, iter(roots))]
     while waiting:
         for node in waiting[-1][1]:
             if id(node) not in seen:
@@ -220,7 +222,7 @@ def inputs_first(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]]
                 yield done
 
 
-def walk(*roots: Tensor) -> Iterator[Tensor]:
+def graph_of(*roots: Tensor) -> Iterator[Tensor]:
     return inputs_first(roots, lambda tensor: tensor.inputs)
 
 

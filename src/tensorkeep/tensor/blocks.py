@@ -96,6 +96,6 @@ def copy_tiled(out: Array, source: Array, tile: int = _TILE) -> None:
     ):
         box: tuple[Any, ...] = (*at, slice(row, row + height), slice(column, column + tile))
         part = source[box]
-        staged = scratch[: part.shape[0], : part.shape[1]]
-        staged[...] = part
-        out[box] = staged
+        padded = scratch[: part.shape[0], : part.shape[1]]
+        padded[...] = part
+        out[box] = padded

@@ -14,7 +14,7 @@ import numpy as np
 from tensorkeep import threads
 from tensorkeep.format.dtypes import Array, Shape, Spec
 from tensorkeep.format.records import View
-from tensorkeep.tensor.base import Extent, Place, Reindex, Tensor, box_at, inputs_first
+from tensorkeep.tensor.base import Extent, Footprint, Reindex, Tensor, box_at, inputs_first
 from tensorkeep.tensor.blocks import copy_into
 from tensorkeep.tensor.checksum import Checksum, sha256
 
@@ -36,7 +36,7 @@ class Derived(Tensor):
         self.spec = spec
         self._width = spec.element.itemsize
         for tensor in inputs:
-            self.concurrency |= tensor.concurrency
+            self.needs |= tensor.needs
             self.verifies |= tensor.verifies
             self.nodes = min(FEW_NODES + 1, self.nodes + tensor.nodes)
             self._width = max(self._width, tensor.width)
@@ -174,8 +174,8 @@ class Guarded(Same):
     def copies_are_read_only(self) -> bool:
         return not self.copy and self.inputs[0].copies_are_read_only()
 
-    def place(self) -> Place | None:
-        return self.inputs[0].place()
+    def footprint(self) -> Footprint | None:
+        return self.inputs[0].footprint()
 
     def view_of(self) -> tuple[Hashable, View] | None:
         return self.inputs[0].view_of()
@@ -255,7 +255,7 @@ class Computed(Derived):
         size = sum(
             [argument.spec.size * argument.spec.element.itemsize for argument in self.inputs]
         )
-        is_cheap = not self.concurrency & (threads.DISTANT | threads.IN_ORDER)
+        is_cheap = not self.needs & (threads.DISTANT | threads.IN_ORDER)
         return self._region.axes[:1] > (0,) and not (is_cheap and size > self.operation.most_held)
 
     def steps(self, out: Array) -> Steps:

@@ -17,7 +17,7 @@ from tensorkeep.storage.source import CHUNK_BYTES, as_bytes
 from tensorkeep.tensor.base import Tensor, readable, strided
 from tensorkeep.tensor.checksum import Checksum
 from tensorkeep.tensor.derived import Guarded, Informed
-from tensorkeep.tensor.table import Store, Table
+from tensorkeep.tensor.table import FileData, Table
 from tensorkeep.tensor.transfer import Job, Piece, Target, check, required_checksums, transfer
 from tensorkeep.tensor.user_code import SharedResults, sharing
 
@@ -53,13 +53,13 @@ class _Stream(Target):
         return True
 
 
-class _Windows(dict[tuple[Store, Spec], Array]):
+class _Windows(dict[tuple[FileData, Spec], Array]):
     """Arrays whose item i is the tensor at byte i. Indexing takes half the time of constructing."""
 
-    def __init__(self, datas: dict[Store, memoryview]) -> None:
+    def __init__(self, datas: dict[FileData, memoryview]) -> None:
         self._datas = datas
 
-    def __missing__(self, key: tuple[Store, Spec]) -> Array:
+    def __missing__(self, key: tuple[FileData, Spec]) -> Array:
         data, spec = self._datas[key[0]], key[1]
         strides = _ndarray(spec.shape, spec.dtype, data).strides
         shape = len(data) - spec.nbytes + 1, *spec.shape
@@ -103,7 +103,7 @@ def load(
 def arrays_of(table: Table) -> list[Array]:
     """A view for each row that has one, and else a copy."""
     for item in set(table.columns.items):
-        if type(item) is not Store or not (item.copy or item.source.mode == "copy"):
+        if type(item) is not FileData or not (item.copy or item.source.mode == "copy"):
             break
     else:
         return copies_of(table)
@@ -122,7 +122,7 @@ def views_of(table: Table) -> tuple[list[Any], Sequence[int]]:
     datas = {}
     verifies = False
     for item in (holders := set(items)):
-        if type(item) is Store:
+        if type(item) is FileData:
             verifies |= item.verify
             source = item.source
             data = None if item.copy else source.view(item.start, source.size - item.start)
@@ -136,7 +136,7 @@ def views_of(table: Table) -> tuple[list[Any], Sequence[int]]:
         views = [
             _ndarray(spec.shape, spec.dtype, datas[item], offset)
             if item in datas and spec.element.bits >= 8
-            else (None if type(item) is Store else item.view())
+            else (None if type(item) is FileData else item.view())
             for spec, item, offset in zip(specs, items, offsets, strict=True)
         ]
         rows = [row for row, view in enumerate(views) if view is None]
@@ -146,7 +146,7 @@ def views_of(table: Table) -> tuple[list[Any], Sequence[int]]:
     return views, rows
 
 
-def _alike_views(table: Table, datas: dict[Store, memoryview]) -> list[Any] | None:
+def _alike_views(table: Table, datas: dict[FileData, memoryview]) -> list[Any] | None:
     """The fast path, for many tensors of few kinds. Its plain twin is `Stored.view`."""
     _, specs, items, offsets, _ = table.columns
     kinds = set(specs)
@@ -171,7 +171,7 @@ def read(tensor: Tensor) -> Array:
     if not readable(tensor).verifies:
         if (view := tensor.view()) is not None:
             return view
-        plain = not tensor.concurrency & (threads.USER_CODE | threads.DISTANT | threads.IN_ORDER)
+        plain = not tensor.needs & (threads.USER_CODE | threads.DISTANT | threads.IN_ORDER)
         if plain and tensor.spec.size * tensor.width <= CHUNK_BYTES:  # it would be one piece
             out = np.empty(tensor.shape, tensor.dtype)
             tensor.read_into(out)

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from tensorkeep import threads
 from tensorkeep.format.strides import span
-from tensorkeep.tensor.base import Tensor, walk
+from tensorkeep.tensor.base import Tensor, graph_of
 from tensorkeep.tensor.stored import InMemory, Stored
 
 
@@ -24,7 +24,7 @@ class Written:
         self._reach = list(accumulate([high for _, high in spans], max))
 
     def is_read_by(self, tensor: Tensor) -> bool:
-        for node in walk(tensor):
+        for node in graph_of(tensor):
             if own := _addresses(node):
                 before = bisect_left(self._lows, own[1])
                 if before and self._reach[before - 1] > own[0]:
@@ -33,13 +33,13 @@ class Written:
 
 
 def _addresses(tensor: Tensor) -> tuple[int, int] | None:
-    if tensor.inputs or not tensor.concurrency & threads.CALLERS_MEMORY or not tensor.spec.size:
+    if tensor.inputs or not tensor.needs & threads.CALLERS_MEMORY or not tensor.spec.size:
         return None
     if isinstance(tensor, Stored):  # the caller may hold views of a copy-on-write map
         data = tensor.source.borrow(*tensor.covering()[1:])
         return None if data is None else _addresses(InMemory(data, ""))
-    place = tensor.place()
-    if place is None:
+    footprint = tensor.footprint()
+    if footprint is None:
         return None
-    low, high = span(place.address, tensor.shape, place.strides)
+    low, high = span(footprint.address, tensor.shape, footprint.strides)
     return low, high - 1 + tensor.spec.element.bits

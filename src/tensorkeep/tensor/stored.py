@@ -15,7 +15,7 @@ from tensorkeep.format.records import View
 from tensorkeep.format.strides import c_strides, is_contiguous, significant, span
 from tensorkeep.storage.kernel import address_of
 from tensorkeep.storage.source import CHUNK_BYTES, Range, Source
-from tensorkeep.tensor.base import Extent, Place, Reindex, Tensor, strided
+from tensorkeep.tensor.base import Extent, Footprint, Reindex, Tensor, strided
 from tensorkeep.tensor.blocks import copy_into
 from tensorkeep.tensor.checksum import Checksum
 
@@ -49,7 +49,7 @@ class Stored(Tensor):
         self._strides = None if self.contiguous else strides
         self.adjustments = adjustments
         self.checksum = checksum
-        self.concurrency = source.concurrency
+        self.needs = source.needs
         self._view_of: tuple[Stored, View] | None = None
 
     @property
@@ -76,11 +76,11 @@ class Stored(Tensor):
         strides = tuple([pairs[axis][0].step * pairs[axis][1] for axis in how.axes])
         return self._with(offset, how.shape, strides)
 
-    def place(self) -> Place:
+    def footprint(self) -> Footprint:
         bits = self.spec.element.bits
         strides = tuple([stride * bits for stride in self.strides])
         space = id(self.source), self.adjustments
-        return Place(space, self.start * 8 + self.offset * bits, strides)
+        return Footprint(space, self.start * 8 + self.offset * bits, strides)
 
     def key(self) -> Hashable:
         spec = self.spec
@@ -136,7 +136,9 @@ class Stored(Tensor):
             self.source.read_into(extent.offset, [out])
             return
         strides = self.strides
-        held = self.spec.element.bits >= 8 and self.source.staged(*self.covering()[1:]) is not None
+        held = (
+            self.spec.element.bits >= 8 and self.source.prefetched(*self.covering()[1:]) is not None
+        )
         reads = [((...,), self.offset, self.shape)] if held else self._reads()
         for box, offset, shape in reads:
             low, high = span(offset, shape, strides)
@@ -207,7 +209,7 @@ class Stored(Tensor):
 class InMemory(Tensor):
     """A numpy array of any strides and byte order."""
 
-    concurrency = threads.CALLERS_MEMORY
+    needs = threads.CALLERS_MEMORY
 
     def __init__(self, array: Array, name: str) -> None:
         element = dtypes.find(array.dtype)
@@ -233,9 +235,9 @@ class InMemory(Tensor):
         view.flags.writeable = False
         return view
 
-    def place(self) -> Place:
+    def footprint(self) -> Footprint:
         array = self._array
         # F4 and F6 take a byte each here, so for them a byte counts as that many bits.
         scale = min(8, self.spec.element.bits)
         strides = tuple([stride * scale for stride in array.strides])
-        return Place(("memory", array.dtype.isnative), address_of(array) * scale, strides)
+        return Footprint(("memory", array.dtype.isnative), address_of(array) * scale, strides)

@@ -8,7 +8,7 @@ The contract:
     replace(changes)       a few names changed, at the cost of a few names
 
 A table is immutable. An object for each tensor would cost more than a whole load, so a tensor of a
-safetensors file stays a `Store` and an offset through all of these.
+safetensors file stays a `FileData` and an offset through all of these.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ import numpy as np
 from tensorkeep.errors import quoted, suggestion
 from tensorkeep.format.dtypes import Array, Shape, Spec
 from tensorkeep.storage.source import Source
-from tensorkeep.tensor.base import Tensor, walk
+from tensorkeep.tensor.base import Tensor, graph_of
 from tensorkeep.tensor.checksum import Checksum
 from tensorkeep.tensor.derived import Guarded
 from tensorkeep.tensor.stored import InMemory, Stored, key_of_bytes
@@ -56,7 +56,7 @@ class Entry(NamedTuple):
         return Entry(tensor, self.source_name)
 
 
-class Store:
+class FileData:
     """The data of one safetensors file, from `start`. `copy` and `verify` are as in `Guarded`."""
 
     __slots__ = ("checksums", "copy", "source", "start", "verify")
@@ -68,14 +68,14 @@ class Store:
         # By offset and size: the name and digest, and from their first use the Checksum.
         self.checksums: dict[tuple[int, int], Any] = {}
 
-    def guarded(self, copy: bool, verify: bool) -> Store:
-        store = Store(self.source, self.start)
-        store.checksums = self.checksums
-        store.copy, store.verify = (
+    def guarded(self, copy: bool, verify: bool) -> FileData:
+        data = FileData(self.source, self.start)
+        data.checksums = self.checksums
+        data.copy, data.verify = (
             copy or self.copy,
             (verify and bool(self.checksums)) or self.verify,
         )
-        return store
+        return data
 
     def copies_are_read_only(self) -> bool:
         return self.source.mode == "view" and not self.copy
@@ -97,14 +97,14 @@ class Store:
 
 
 # On its way to a file, a caller's native-order array is an item as it is.
-Item = Store | Tensor | Array
+Item = FileData | Tensor | Array
 
 
 class Columns(NamedTuple):
     names: list[str]
     specs: list[Spec]
     items: list[Any]  # each an `Item`
-    offsets: list[int]  # in a Store
+    offsets: list[int]  # in a FileData
     source_names: list[str]
 
 
@@ -167,7 +167,7 @@ class Table(Entries):
         return len(self.columns.names)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (list(walk(*self.objects())), self.columns)
+        return _unpickled, (list(graph_of(*self.objects())), self.columns)
 
     def objects(self) -> list[Tensor]:
         """The rows that are `Tensor` objects. The others are plain arrays and bytes of files."""
@@ -216,25 +216,27 @@ class Table(Entries):
     def guarded(self, copy: bool, verify: bool) -> Table:
         """Every tensor as `Guarded` would make it."""
         made = {
-            item: item.guarded(copy, verify) if type(item) is Store else Guarded(item, copy, verify)
+            item: item.guarded(copy, verify)
+            if type(item) is FileData
+            else Guarded(item, copy, verify)
             for item in set(self.columns.items)
-            if type(item) is Store or item.spec.element.bits
+            if type(item) is FileData or item.spec.element.bits
         }
         items = list(map(made.get, self.columns.items, self.columns.items))
         return Table(self.columns._replace(items=items), self.is_untied)
 
-    def concurrency(self) -> int:
+    def needs(self) -> int:
         """What reading any of it may ask of the threads."""
         items = self.columns.items
         found = 0
         for item in dict(zip(map(id, items), items, strict=True)).values():
-            found |= getattr(item.source if type(item) is Store else item, "concurrency", 0)
+            found |= getattr(item.source if type(item) is FileData else item, "needs", 0)
         return found
 
     def keys_by_row(self) -> list[Hashable]:
         return [
             key_of_bytes(item.source, item.start + offset, spec)
-            if type(item) is Store
+            if type(item) is FileData
             else (item if isinstance(item, Tensor) else InMemory(item, name)).key()
             for name, spec, item, offset, _ in zip(*self.columns, strict=True)
         ]
@@ -248,12 +250,12 @@ class Table(Entries):
             if all(map(_OWNS_DATA, items)):
                 return len(set(map(id, items))) == len(items)
             return len({array.ctypes.data for array in items}) == len(items)
-        if kinds != {Store}:
+        if kinds != {FileData}:
             return False
-        stores = set(items)
-        if len(stores) > 1:
+        files = set(items)
+        if len(files) > 1:
             # Two offsets that met by chance would only send us the slow way.
-            bases = {store: id(store.source) % 65521 << 44 for store in stores}
+            bases = {data: id(data.source) % 65521 << 44 for data in files}
             offsets = list(map(add, map(bases.get, items), offsets))
         return len(set(offsets)) == len(items)
 
@@ -340,7 +342,7 @@ def _row(name: str, entry: Entry) -> Row:
 
 def _entry(row: Row) -> Entry:
     name, spec, item, offset, source_name = row
-    if isinstance(item, Store):
+    if isinstance(item, FileData):
         return Entry(item.tensor(offset, spec), source_name)
     return Entry(item if isinstance(item, Tensor) else InMemory(item, name), source_name)
 

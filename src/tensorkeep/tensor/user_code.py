@@ -25,7 +25,7 @@ import numpy as np
 from tensorkeep import threads
 from tensorkeep.errors import quoted, warn
 from tensorkeep.format.dtypes import Array
-from tensorkeep.tensor.base import Reindex, Tensor, box_at, inputs_first, walk
+from tensorkeep.tensor.base import Reindex, Tensor, box_at, graph_of, inputs_first
 from tensorkeep.tensor.derived import Derived, Steps
 from tensorkeep.tensor.stored import InMemory
 
@@ -171,8 +171,8 @@ class SharedResults:
     """The function results that more than one of `tensors`, or of their functions, will read."""
 
     def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
-        readers = [tensor for tensor in tensors if tensor.concurrency & threads.USER_CODE]
-        nodes = [node for node in walk(*readers) if isinstance(node, FunctionResult)]
+        readers = [tensor for tensor in tensors if tensor.needs & threads.USER_CODE]
+        nodes = [node for node in graph_of(*readers) if isinstance(node, FunctionResult)]
         for node in {node.identity(): node for node in nodes}.values():
             readers += node.inputs
         uses = Counter(

@@ -68,7 +68,7 @@ def changing(location: Location, stem: str | None, variant: str | None) -> Itera
             return _saved_file(name, shard, Probe(shard.open("copy", keep_open=False)))
 
         listing = shards.listing_of(probe.source)
-        files = threads.gather(open_shard, list(listing), threads.for_requests(head.concurrency))
+        files = threads.gather(open_shard, list(listing), threads.for_requests(head.needs))
         yield Saved(head, probe.source, listing, files)
 
 

@@ -238,11 +238,11 @@ class _Change:
         total = len(replacement.index) + sum([file.size for file in files])
         meter = Meter(settings.progress, total, len(replacement.index))
 
-        def fill(staged: list[Location]) -> None:
-            workers.fill(files, settings, staged, meter)
+        def write_files(staged: list[Location]) -> None:
+            workers.write_files(files, settings, staged, meter)
             last_check()
 
-        replacement.run(fill)
+        replacement.run(write_files)
         return [str(folder.child(name)) for name in replacement.names], total
 
 

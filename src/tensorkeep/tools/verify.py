@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from tensorkeep.errors import ChecksumError, Error, quoted
 from tensorkeep.format import skeleton
 from tensorkeep.read.opener import Openable, OpenOptions, open_contents, with_options
-from tensorkeep.storage.source import read_ahead, staging
-from tensorkeep.tensor.base import readable, walk
+from tensorkeep.storage.source import prefetch, reading_from
+from tensorkeep.tensor.base import graph_of, readable
 from tensorkeep.tensor.checksum import Checksum
 from tensorkeep.tensor.contents import Contents
 from tensorkeep.tensor.stored import Stored
@@ -52,13 +52,13 @@ def verify(
     except Error as error:
         return Verification([str(error)], 0)
     tensors = [entry.tensor for entry in contents.table.values()]
-    sources = {node.source for node in walk(*tensors) if isinstance(node, Stored)}
+    sources = {node.source for node in graph_of(*tensors) if isinstance(node, Stored)}
     found: list[list[Checksum]] = []
     with capped(open_options.get("threads")):
-        with staging(read_ahead([r for s in sources for r in s.requests(0, 0)])):
+        with reading_from(prefetch([r for s in sources for r in s.requests(0, 0)])):
             for tensor in tensors:
                 try:
-                    for node in walk(readable(tensor)):
+                    for node in graph_of(readable(tensor)):
                         if isinstance(node, Stored) and node.spec.size:
                             node.source.locate()
                     found.append(required_checksums(tensor, every=True))

@@ -24,7 +24,7 @@ from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage.sinks import FileSink, MemorySink
 from tensorkeep.storage.source import Buffer
-from tensorkeep.tensor.table import Store, Table
+from tensorkeep.tensor.table import FileData, Table
 from tensorkeep.tensor.transfer import check, required_checksums, transfer
 from tensorkeep.tensor.user_code import sharing
 from tensorkeep.threads import ProcessLock, capped
@@ -194,7 +194,7 @@ class BackgroundSaver:
                 transfer(table, IntoSink(MemorySink(part), 0))
             offsets = list(accumulate(map(NBYTES, table.columns.specs), initial=0))[:-1]
             # A source for each file, since an executor pickles it into that file's task.
-            stores = [Store(Buffer(part, "view"), 0)] * len(table)
+            stores = [FileData(Buffer(part, "view"), 0)] * len(table)
             file.table = Table(table.columns._replace(items=stores, offsets=offsets))
             start += file.data_size
         return memory

@@ -110,7 +110,7 @@ def load_tree(source: Openable, **open_options: Unpack[OpenOptions]) -> Any:
             return sys.modules["jax"].random.wrap_key_data(value, impl=slot.kind[4:])
         return value[()] if slot.kind == "scalar" else value
 
-    tree = filled(shape, tensor, delivery.framework == "torch")
+    tree = with_tensors(shape, tensor, delivery.framework == "torch")
     if unplaced:
         raise skeleton.disagreement(f"has no place for the tensor {quoted(next(iter(unplaced)))}")
     return tree
@@ -119,7 +119,7 @@ def load_tree(source: Openable, **open_options: Unpack[OpenOptions]) -> Any:
 with_options(load_tree)
 
 
-def filled(node: Any, tensor: Callable[[skeleton.Slot], Any], for_torch: bool) -> Any:
+def with_tensors(node: Any, tensor: Callable[[skeleton.Slot], Any], for_torch: bool) -> Any:
     """A skeleton with its tensors. A dtype of torch's stays a name, unless it is `for_torch`."""
     if isinstance(node, skeleton.Slot):
         return tensor(node)
@@ -128,7 +128,7 @@ def filled(node: Any, tensor: Callable[[skeleton.Slot], Any], for_torch: bool) -
     pairs = skeleton.children(node)
     if pairs is None:
         return node
-    return skeleton.rebuilt(node, [filled(child, tensor, for_torch) for _, child in pairs])
+    return skeleton.rebuilt(node, [with_tensors(child, tensor, for_torch) for _, child in pairs])
 
 
 def torch_dtype(name: str) -> Any:

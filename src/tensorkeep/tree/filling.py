@@ -85,7 +85,7 @@ class Filling:
         exposed = {
             key: wanted
             for key, wanted in self._wanted.items()
-            if wanted[2].concurrency & threads.CALLERS_MEMORY
+            if wanted[2].needs & threads.CALLERS_MEMORY
         }
         written = Written(
             _memory_of(old, name)

@@ -15,7 +15,7 @@ from tensorkeep.errors import quoted
 from tensorkeep.format import skeleton
 from tensorkeep.read.pytorch.objects import Placeholder
 from tensorkeep.tensor.base import Tensor
-from tensorkeep.tree.files import filled
+from tensorkeep.tree.files import with_tensors
 from tensorkeep.tree.filling import Filling
 from tensorkeep.tree.matching import Matcher, MismatchError, fitted_tensor, wants_tensor
 from tensorkeep.tree.nodes import children, map_tree, state_children
@@ -100,7 +100,7 @@ class Whole:
             value = made[slot.name]
             return np.asarray(value)[()] if slot.kind == "scalar" else value
 
-        return _like(self._now, filled(self.saved, tensor, self._is_torch))
+        return _like(self._now, with_tensors(self.saved, tensor, self._is_torch))
 
 
 def _like(now: Any, saved: Any) -> Any:

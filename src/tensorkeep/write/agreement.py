@@ -50,7 +50,7 @@ def digests(table: Table) -> dict[str, str]:
 
 def function_rows(file: FilePlan) -> list[int]:
     """The rows that a caller's function makes."""
-    needs = [getattr(item, "concurrency", 0) for item in file.table.columns.items]
+    needs = [getattr(item, "needs", 0) for item in file.table.columns.items]
     return [row for row, own in enumerate(needs) if own & threads.USER_CODE]
 
 

@@ -49,21 +49,23 @@ class _Region(NamedTuple):
 def _views(table: Table, ties: dict[str, str]) -> dict[str, Alias]:
     groups: dict[Hashable, list[_Region]] = {}
     for row, (name, spec) in enumerate(zip(table, table.columns.specs, strict=True)):
-        place = table.tensor_at(row).place() if spec.size and name not in ties else None
-        if place is None:
+        footprint = table.tensor_at(row).footprint() if spec.size and name not in ties else None
+        if footprint is None:
             continue
         bits = spec.element.bits
-        strides = significant(spec.shape, place.strides)
+        strides = significant(spec.shape, footprint.strides)
         # A broadcast is written in full, and so is what does not step by whole elements.
         if all(n == 1 or (s and s % bits == 0) for n, s in zip(spec.shape, strides, strict=True)):
             region = _Region(
                 name,
-                place.address // bits,
+                footprint.address // bits,
                 spec.shape,
                 tuple(s // bits for s in strides),
                 spec.size,
             )
-            groups.setdefault((place.space, spec.element, place.address % bits), []).append(region)
+            groups.setdefault((footprint.space, spec.element, footprint.address % bits), []).append(
+                region
+            )
     views = {}
     for regions in groups.values():
         views.update(_views_within(regions))

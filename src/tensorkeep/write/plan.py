@@ -11,7 +11,7 @@ from tensorkeep.format import header, limits, records
 from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.dtypes import Spec
 from tensorkeep.format.records import Alias
-from tensorkeep.tensor.base import walk
+from tensorkeep.tensor.base import graph_of
 from tensorkeep.tensor.nesting import warn_of_lost
 from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.user_code import SharedResults
@@ -117,7 +117,7 @@ def lay_out(shards: Sequence[Shard], aliases: dict[str, Alias]) -> SavePlan:
 
 
 def holds_torch(table: Table) -> bool:
-    return any(tensor.is_from_torch for tensor in walk(*table.objects()))
+    return any(tensor.is_from_torch for tensor in graph_of(*table.objects()))
 
 
 def cut_shards(table: Table, shard_size: int, used: int = 0) -> list[Table]:

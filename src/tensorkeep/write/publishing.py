@@ -23,16 +23,16 @@ WriteFiles = Callable[[list[Location], Meter], None]
 
 
 def publish(
-    files: list[FilePlan], target: Location, settings: Settings, fill: WriteFiles
+    files: list[FilePlan], target: Location, settings: Settings, write_files: WriteFiles
 ) -> tuple[list[str], int]:
-    """Have `fill` write the files, and put them in place. Returns their names and total size."""
+    """Write the files, and put them in place. Returns their names and their total size."""
     durable, total = settings.durable, sum([file.size for file in files])
     if settings.shard_size is None:
         staged = target.parent().child(shards.staged_prefix() + "file.safetensors")
         target.check_can_replace()
         try:
             staged.stage(target)
-            fill([staged], Meter(settings.progress, total))
+            write_files([staged], Meter(settings.progress, total))
             staged.take_mode(target)
             staged.move(target, durable)
         except BaseException:
@@ -58,7 +58,7 @@ def publish(
             _warn_if_shadowed(target, present, naming)
         if naming.index in present:
             _warn_of_disputed(target, target.child(naming.index))
-        replacement.run(lambda staged: fill(staged, meter))
+        replacement.run(lambda staged: write_files(staged, meter))
     return [str(target.child(name)) for name in replacement.names], total
 
 

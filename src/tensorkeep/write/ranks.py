@@ -34,7 +34,7 @@ from tensorkeep.write.plan import FilePlan, SavePlan, WithTree, plan
 from tensorkeep.write.publishing import publish
 from tensorkeep.write.result import SaveResult
 from tensorkeep.write.settings import Destination, SaveOptions, Settings, checked
-from tensorkeep.write.workers import check_arrived, fill_one
+from tensorkeep.write.workers import check_arrived, write_staged
 
 T = TypeVar("T")
 
@@ -92,7 +92,7 @@ class Group:
 class _Distributed(Source):
     """The bytes of a whole DTensor."""
 
-    concurrency = threads.IN_ORDER
+    needs = threads.IN_ORDER
     mode = "copy"
 
     def __init__(self, rounds: _Rounds, value: Any, name: str) -> None:
@@ -288,7 +288,7 @@ def _write_share(
         for i, file in enumerate(files):
             table, rows = file.table, agreement.function_rows(file)
             if i in own:
-                digests = fill_one(file, staged[i], settings.durable, meter, bool(rows))
+                digests = write_staged(file, staged[i], settings.durable, meter, bool(rows))
                 made.update({table.columns.names[row]: digests[row] for row in rows})
             else:
                 with sharing(file.results):

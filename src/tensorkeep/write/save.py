@@ -93,8 +93,8 @@ def write(planned: SavePlan, target: Location | FileSink, settings: Settings) ->
         from tensorkeep.write import publishing, workers
 
         assert isinstance(target, Location)
-        fill = partial(workers.fill, files, settings)
-        return SaveResult(*publishing.publish(files, target, settings, fill), aliases)
+        write_files = partial(workers.write_files, files, settings)
+        return SaveResult(*publishing.publish(files, target, settings, write_files), aliases)
 
 
 SAVE_OPTIONS = "\n\n    " + (save.__doc__ or "").partition("a folder.")[2].lstrip()

@@ -33,7 +33,7 @@ _STAGED = re.compile(r"\.tensorkeep-[0-9a-f]{16}-(.+)")
 _TEMPORARY = re.compile(r"\.tensorkeep-([0-9a-f]{16}\.tmp|[0-9a-f]{8}\.new)")
 _JOURNAL = "journal.json"
 
-Fill = Callable[[list[Location]], None]
+WriteFiles = Callable[[list[Location]], None]
 
 
 def staged_prefix() -> str:
@@ -75,7 +75,7 @@ class Replacement:
         self.index = b"" if homes is None else index.encode(homes, index_fields)
         self.names = [*finals, index_name] if self.index else self._finals
 
-    def run(self, fill: Fill) -> None:
+    def run(self, write_files: WriteFiles) -> None:
         at = self._folder.child
         present = set(self._folder.names())
         heads = present & {self._single, self._index_name}
@@ -93,7 +93,7 @@ class Replacement:
         needed = {*self.names, *(self._homes or {}).values()}
         leftovers = (old | self._named_by(journals)) & present - self._protected - needed
         if self._folder.commits_at_once():
-            self._commit_at_once(fill, sorted(leftovers | heads - needed))
+            self._commit_at_once(write_files, sorted(leftovers | heads - needed))
             return
         doomed = heads | leftovers | present.intersection(self._finals)
         self._check_can_replace(doomed)
@@ -109,7 +109,9 @@ class Replacement:
             if is_new and at_once and not support.renames_freely:
                 self._staged = self._finals
                 self._write_journal(leftovers)
-            self._fill(fill, present, min(heads - {self._index_name} | old & present, default=None))
+            self._write_staged(
+                write_files, present, min(heads - {self._index_name} | old & present, default=None)
+            )
             self._check_can_replace(doomed)
             self._write_journal(leftovers)
             self._commit(present, support)
@@ -125,12 +127,12 @@ class Replacement:
         for name in sorted(names) if isinstance(self._folder, LocalPath) else ():
             self._folder.child(name).check_can_replace()
 
-    def _fill(self, fill: Fill, present: set[str], model: str | None) -> None:
+    def _write_staged(self, write_files: WriteFiles, present: set[str], model: str | None) -> None:
         at = self._folder.child
         staged = list(map(at, self._staged))
         for location, final in zip(staged, self._finals, strict=True):
             location.stage(at(final))
-        fill(staged)
+        write_files(staged)
         for location, final in zip(staged, self._finals, strict=True):
             location.take_mode(at(final if final in present else model or final))
 
@@ -140,7 +142,7 @@ class Replacement:
             self._publish(self._prefix + self._journal, index.encode(doomed, {}))
             self._journaled = True
 
-    def _commit_at_once(self, fill: Fill, removed: list[str]) -> None:
+    def _commit_at_once(self, write_files: WriteFiles, removed: list[str]) -> None:
         import tempfile
 
         with tempfile.TemporaryDirectory(prefix="tensorkeep-") as scratch:
@@ -148,7 +150,7 @@ class Replacement:
             staged: list[Location] = [LocalPath(files[name]) for name in self._finals]
             for location in staged:
                 location.stage(location)
-            fill(staged)
+            write_files(staged)
             if self.index:
                 with open(files[self._index_name], "wb") as file:
                     file.write(self.index)
@@ -194,7 +196,7 @@ class Replacement:
             self._folder.child(self._single).remove()
 
     def _for_each(self, work: Callable[[str], object], names: Iterable[str]) -> None:
-        threads.run(work, sorted(names), threads.for_requests(self._folder.concurrency))
+        threads.run(work, sorted(names), threads.for_requests(self._folder.needs))
 
     def _remove(self, names: Iterable[str]) -> None:
         self._for_each(lambda name: self._folder.child(name).remove(), names)

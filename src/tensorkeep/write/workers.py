@@ -16,14 +16,14 @@ from tensorkeep.write.plan import FilePlan
 from tensorkeep.write.settings import Settings
 
 
-def fill_one(
+def write_staged(
     file: FilePlan,
     staged: Location,
     durable: bool,
     meter: Meter | None = None,
     hashed: bool = False,
 ) -> list[str]:
-    with staged.filling(durable) as sink:
+    with staged.writing(durable) as sink:
         return emit(file, sink, meter, hashed)
 
 
@@ -35,7 +35,7 @@ def check_arrived(files: Sequence[FilePlan], staged: Sequence[Location], writers
             return location.open("copy", keep_open=False).size
         return None
 
-    sizes = threads.gather(size_of, staged, threads.for_requests(staged[0].concurrency))
+    sizes = threads.gather(size_of, staged, threads.for_requests(staged[0].needs))
     if absent := [i for i, file in enumerate(files) if sizes[i] != file.size]:
         raise Error(
             f"{len(absent)} of the {len(files)} files that the {writers} wrote are not in "
@@ -44,21 +44,21 @@ def check_arrived(files: Sequence[FilePlan], staged: Sequence[Location], writers
         )
 
 
-def fill(
+def write_files(
     files: Sequence[FilePlan], settings: Settings, staged: Sequence[Location], meter: Meter | None
 ) -> None:
     executor, durable = settings.executor, settings.durable
     if executor is None:
-        concurrency = staged[0].concurrency if staged else 0
+        needs = staged[0].needs if staged else 0
         for file in files:
-            concurrency |= file.table.concurrency()
+            needs |= file.table.needs()
         # One file system lock covers a file's writes, so files side by side are faster.
-        count = 1 if concurrency & threads.IN_ORDER else threads.count(concurrency)
+        count = 1 if needs & threads.IN_ORDER else threads.count(needs)
         # Other threads may take every file, and only this one reports.
         report: Callable[[], None] = meter.add if meter else lambda: None
         report()
         threads.run(
-            lambda i: fill_one(files[i], staged[i], durable, meter),
+            lambda i: write_staged(files[i], staged[i], durable, meter),
             range(len(files)),
             count,
             lambda _: report(),
@@ -72,11 +72,11 @@ def fill(
     try:
         for file, location in zip(files, staged, strict=True):
             try:
-                sizes[executor.submit(fill_one, file, location, durable)] = file.size
+                sizes[executor.submit(write_staged, file, location, durable)] = file.size
             except RuntimeError:
                 if threading.main_thread().is_alive():
                     raise
-                fill_one(file, location, durable, meter)  # executors take no task at exit
+                write_staged(file, location, durable, meter)  # executors take no task at exit
         for future in as_completed(sizes):
             future.result()
             if meter:

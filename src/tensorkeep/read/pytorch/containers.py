@@ -12,7 +12,7 @@ from tensorkeep.format.pickles import Global, Persistent, Unpickler
 from tensorkeep.read.ndarrays import member_checksum
 from tensorkeep.read.pytorch import script
 from tensorkeep.storage.archive import Member
-from tensorkeep.storage.source import Source, read_ahead, staging
+from tensorkeep.storage.source import Source, prefetch, reading_from
 from tensorkeep.tensor.transfer import check
 
 # Class name without "Storage" -> torch's name for the dtype, and the bytes in one element.
@@ -162,7 +162,7 @@ def read_legacy(source: Source, strict: bool, steps: int = limits.PICKLE_STEPS) 
     counts = [
         (source.pristine(), start - 8, 8) for start in starts.values() if start <= source.size
     ]
-    with staging(read_ahead(counts if source.concurrency & threads.DISTANT else [])):
+    with reading_from(prefetch(counts if source.needs & threads.DISTANT else [])):
         lengths = {at + 8: int.from_bytes(file.read(at, 8), "little") for file, at, _ in counts}
 
     def find(storage: Storage) -> tuple[Source, int, int] | None:

@@ -37,7 +37,7 @@ class Placeholder:
         return f"<placeholder for {self.name!r}>"
 
 
-class Leaf:
+class UnbuiltTensor:
     """A tensor that is not built yet: errors need its name, and `root` may leave it out."""
 
     def __init__(self, node: Any, scalar: bool = False) -> None:
@@ -45,7 +45,7 @@ class Leaf:
         self.scalar = scalar
 
 
-class Module(dict[Any, Any]):
+class PickledModule(dict[Any, Any]):
     """An nn.Module's parameters, persistent buffers and children."""
 
 
@@ -104,13 +104,13 @@ class Simplifier:
             is_token = node.name.startswith("torch.") and node.name.count(".") == 1
             return node.name if is_token and node.name.islower() else Placeholder(node.name)
         if is_torch_tensor(node):
-            return Leaf(node)
+            return UnbuiltTensor(node)
         if type(node) is Persistent:
             raise FormatError(
                 f"{self._label} refers to a storage that it does not describe. Download it again."
             )
         if kind := numpy_kind(node):
-            return Leaf(node, scalar=kind == "scalar")
+            return UnbuiltTensor(node, scalar=kind == "scalar")
         if node.name in _DICTS:
             return self._dict(self._pairs(node))
         if node.name in _SETS:
@@ -176,21 +176,21 @@ class Simplifier:
                 items[f"{key} (attribute)"] = self.convert(value)
         return items
 
-    def _as_module(self, node: Call, fields: dict[str, Any]) -> Module | None:
+    def _as_module(self, node: Call, fields: dict[str, Any]) -> PickledModule | None:
         # A quantized layer keeps its weights among its other attributes.
         if ".quantized." in node.name:
             return None
         if node.name in (self._builder.script or ()) and type(node.state) is Call:
             return self._script_module(node.name, fields)
         if node.name.endswith(".OptimizedModule") and node.args:  # torch.compile's
-            return Module(_orig_mod=self.convert(node.args[0]))
+            return PickledModule(_orig_mod=self.convert(node.args[0]))
         # torch.fx passes a module's attributes as an argument, to the function that rebuilds it.
         for attributes in (fields, *[self._fields(argument) for argument in node.args[:2]]):
             if attributes.keys() >= {"_parameters", "_buffers", "_modules"}:
                 return self._module(attributes)
         return None
 
-    def _script_module(self, name: str, fields: dict[str, Any]) -> Module:
+    def _script_module(self, name: str, fields: dict[str, Any]) -> PickledModule:
         classes = self._builder.script or {}
         state = classes[name]
         self._spend(len(state or ()))
@@ -205,16 +205,16 @@ class Simplifier:
             and value.name.startswith("__torch__.")
             and (value.name in classes or self._holds_tensor(value))
         ]
-        return Module({key: self.convert(fields[key]) for key in [*own, *children]})
+        return PickledModule({key: self.convert(fields[key]) for key in [*own, *children]})
 
-    def _module(self, fields: dict[str, Any]) -> Module:
+    def _module(self, fields: dict[str, Any]) -> PickledModule:
         transient = fields.get("_non_persistent_buffers_set")
         hidden = (
             {name for name in self._members(transient) if type(name) is str}
             if type(transient) is Call
             else set()
         )
-        module = Module()
+        module = PickledModule()
         for group in ("_parameters", "_buffers", "_modules"):
             for key, value in self._fields(fields[group]).items():
                 if value is not None and not (group == "_buffers" and key in hidden):

@@ -7,7 +7,7 @@ import re
 from tensorkeep.errors import FormatError
 from tensorkeep.format import limits
 from tensorkeep.storage.archive import Member
-from tensorkeep.storage.source import read_ahead, staging
+from tensorkeep.storage.source import prefetch, reading_from
 
 _CLASS = re.compile(
     r"^class (\w+)\(Module\):\n"
@@ -32,7 +32,7 @@ def classes(members: dict[str, Member], folder: str, label: str) -> Classes:
             "you trust it, run torch.save(torch.jit.load(path).state_dict(), new_path)."
         )
     found: Classes = {}
-    with staging(read_ahead([r for file in code.values() for r in file.requests(0, file.size)])):
+    with reading_from(prefetch([r for file in code.values() for r in file.requests(0, file.size)])):
         for module, member in code.items():
             for match in _CLASS.finditer(member.read(0, member.size).decode(errors="replace")):
                 names = re.findall(r'"([^"]*)"', f"{match[2]} {match[3]}")

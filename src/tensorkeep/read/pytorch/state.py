@@ -9,7 +9,13 @@ from tensorkeep.errors import FormatError, UnsupportedError, advice, quoted
 from tensorkeep.format import limits, skeleton
 from tensorkeep.read.formats import Options, Probe, read_source
 from tensorkeep.read.pytorch import containers
-from tensorkeep.read.pytorch.objects import Leaf, Module, Placeholder, Simplifier, past_limit
+from tensorkeep.read.pytorch.objects import (
+    PickledModule,
+    Placeholder,
+    Simplifier,
+    UnbuiltTensor,
+    past_limit,
+)
 from tensorkeep.read.pytorch.tensors import Builder, objects_in
 from tensorkeep.read.subtree import descend
 from tensorkeep.storage.source import Source
@@ -77,7 +83,7 @@ def _check_has_weights(probe: Probe, container: containers.Container) -> None:
 
 
 def _children(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    return value.items() if isinstance(value, Module) else skeleton.children(value)
+    return value.items() if isinstance(value, PickledModule) else skeleton.children(value)
 
 
 def _measure(
@@ -110,9 +116,9 @@ def _measure(
     return nodes, characters, levels
 
 
-def _state_dict(module: Module, path: str | None = None) -> Iterator[tuple[str, Any]]:
+def _state_dict(module: PickledModule, path: str | None = None) -> Iterator[tuple[str, Any]]:
     for key, value in module.items():
-        if isinstance(value, Module):
+        if isinstance(value, PickledModule):
             yield from _state_dict(value, skeleton.join(path, key))
         else:
             yield skeleton.join(path, key), value
@@ -121,17 +127,17 @@ def _state_dict(module: Module, path: str | None = None) -> Iterator[tuple[str, 
 class _Namer:
     def __init__(self, builder: Builder, label: str) -> None:
         self.entries: dict[str, Entry] = {}
-        self.tensors: dict[Leaf, Tensor] = {}
+        self.tensors: dict[UnbuiltTensor, Tensor] = {}
         self._builder = builder
         self._label = label
 
     def name(self, value: Any, path: str | None) -> Any:
         """The skeleton of `value`. Its tensors go into `entries`."""
-        if isinstance(value, Leaf):
+        if isinstance(value, UnbuiltTensor):
             return skeleton.Slot(
                 self._add(value, skeleton.name_at(path)), "scalar" if value.scalar else "tensor"
             )
-        if isinstance(value, Module):
+        if isinstance(value, PickledModule):
             return {
                 key: self.name(child, skeleton.join(path, key)) for key, child in _state_dict(value)
             }
@@ -147,7 +153,7 @@ class _Namer:
             value, [self.name(child, skeleton.join(path, key)) for key, child in parts]
         )
 
-    def _add(self, leaf: Leaf, name: str) -> str:
+    def _add(self, leaf: UnbuiltTensor, name: str) -> str:
         if name in self.entries:
             raise FormatError(
                 f"{self._label} holds two tensors whose keys both join to the name {quoted(name)}. "

@@ -49,7 +49,7 @@ class ChangedError(Exception):
 class Client:
     """For a store of which nothing is known: one request at a time."""
 
-    concurrency = threads.IN_ORDER
+    needs = threads.IN_ORDER
     gap = 64 << 10
     publishes_whole = False
     has_folders = True
@@ -58,7 +58,7 @@ class Client:
         self.fs = fs
 
     def turn(self) -> AbstractContextManager[object]:
-        return _ONE_AT_A_TIME() if self.concurrency & threads.IN_ORDER else nullcontext()
+        return _ONE_AT_A_TIME() if self.needs & threads.IN_ORDER else nullcontext()
 
     def join(self, folder: str, name: str) -> str:
         return f"{folder.rstrip('/')}/{name}" if folder else name
@@ -152,7 +152,7 @@ def place(data: Any, out: Array) -> int:
 
 
 class Memory(Client):
-    concurrency = 0
+    needs = 0
 
     def turn(self) -> AbstractContextManager[object]:
         return _ONE_AT_A_TIME()  # its listings go through a dict that a write changes
@@ -166,7 +166,7 @@ class Memory(Client):
 class ObjectStore(Client):
     """Bears many requests at once, and its own client retries them. As it stands, Azure."""
 
-    concurrency = threads.DISTANT
+    needs = threads.DISTANT
     gap = 256 << 10  # what one connection brings while a request makes its round trip
     publishes_whole = True
     has_folders = False  # making one would try to create the bucket

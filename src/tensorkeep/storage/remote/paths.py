@@ -73,7 +73,7 @@ class RemotePath(Location):
         self._shown = shown
         self._clients = clients  # by process, since a file system does not survive a fork
         self.path = path
-        self.concurrency = self.client.concurrency
+        self.needs = self.client.needs
         self.publishes_whole = self.client.publishes_whole
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -157,13 +157,13 @@ class RemotePath(Location):
         self, durable: bool, last_check: Callable[[], object] = lambda: None
     ) -> Iterator[Sink]:
         if self.publishes_whole:
-            with self.filling(durable) as sink:
+            with self.writing(durable) as sink:
                 yield sink
                 last_check()
             return
         temporary = self.parent().child(atomic.temporary_name())
         try:
-            with temporary.filling(durable) as sink:
+            with temporary.writing(durable) as sink:
                 yield sink
             last_check()
             temporary.move(self, durable)
@@ -173,7 +173,7 @@ class RemotePath(Location):
             raise
 
     @contextmanager
-    def filling(self, durable: bool) -> Iterator[Sink]:
+    def writing(self, durable: bool) -> Iterator[Sink]:
         # Only the store's own calls are translated, and not what the block raises.
         with ExitStack() as stack:
             with self.asking() as client:
@@ -240,7 +240,7 @@ class RemoteFile(Source):
         self.label = location.label
         self.size = info.size or 0
         self.mode = mode
-        self.concurrency = location.concurrency
+        self.needs = location.needs
         self.gap = location.client.gap
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -253,14 +253,14 @@ class RemoteFile(Source):
             return False
 
     def read(self, offset: int, size: int) -> bytes:
-        if not self._head and offset < HEAD_BYTES and self.concurrency & threads.DISTANT:
+        if not self._head and offset < HEAD_BYTES and self.needs & threads.DISTANT:
             self._head = super().read(0, min(self.size, HEAD_BYTES))
         if offset + size <= len(self._head):
             return self._head[offset : offset + size]
         return super().read(offset, size)
 
     def _read(self, offset: int, out: Array) -> None:
-        count = threads.for_requests(self.concurrency)
+        count = threads.for_requests(self.needs)
         step = min(CHUNK_BYTES, max(_LEAST_SHARE, -(-out.size // count)))
         are_sure = threads.gather(
             lambda done: self._request(offset + done, out[done : done + step]),

@@ -68,7 +68,7 @@ class _Upload(Sink):
         self._object = {"Bucket": bucket, "Key": key}
         self._part_size = PART_BYTES
         self._most_in_flight = threads.count(threads.DISTANT)
-        self._filling = bytearray()
+        self._partial = bytearray()
         self._parts = 0
         self._rewinds = False
         self._header_size = 0
@@ -86,7 +86,7 @@ class _Upload(Sink):
     def write(self, position: int, chunks: Sequence[Chunk]) -> None:
         if not position and self._header_size:
             header = b"".join(chunks)  # type: ignore[arg-type]
-            for part in [*self._held, self._filling]:
+            for part in [*self._held, self._partial]:
                 size = min(len(part), len(header))
                 part[:size], header = header[:size], header[size:]
             return
@@ -94,10 +94,10 @@ class _Upload(Sink):
         for chunk in chunks:
             data = memoryview(chunk)  # type: ignore[arg-type]
             while data:
-                if len(self._filling) == self._part_size:
+                if len(self._partial) == self._part_size:
                     self._end_part()
-                room = self._part_size - len(self._filling)
-                self._filling += data[:room]
+                room = self._part_size - len(self._partial)
+                self._partial += data[:room]
                 data = data[room:]
 
     def _end_part(self) -> None:
@@ -105,7 +105,7 @@ class _Upload(Sink):
             started = self._fs.call_s3("create_multipart_upload", **self._object)
             self._object["UploadId"] = started["UploadId"]
         holds = self._rewinds and self._parts * self._part_size < self._header_size
-        part, self._filling, self._parts = self._filling, bytearray(), self._parts + 1
+        part, self._partial, self._parts = self._partial, bytearray(), self._parts + 1
         if holds:
             self._held.append(part)
         else:
@@ -129,7 +129,7 @@ class _Upload(Sink):
 
     def finish(self) -> None:
         if not self._parts:
-            self._fs.call_s3("put_object", Body=bytes(self._filling), **self._object)
+            self._fs.call_s3("put_object", Body=bytes(self._partial), **self._object)
             return
         self._end_part()
         for number, part in enumerate(self._held, 1):

@@ -10,10 +10,10 @@ import numpy as np
 
 from tensorkeep.errors import ChecksumError
 from tensorkeep.storage.source import as_bytes
-from tensorkeep.tensor.base import Tensor, walk
+from tensorkeep.tensor.base import Tensor, graph_of
 from tensorkeep.tensor.checksum import AbandonedError, Checksum, sha256
 from tensorkeep.tensor.derived import Guarded
-from tensorkeep.tensor.table import Store, Table
+from tensorkeep.tensor.table import FileData, Table
 from tensorkeep.tensor.transfer.pieces import Piece
 from tensorkeep.tensor.transfer.target import Target
 
@@ -22,10 +22,10 @@ def required_checksums(tensor: Tensor, every: bool = False) -> list[Checksum]:
     """The checksums that must pass before `tensor` is read. With `every`, all that cover it."""
     roots = [tensor]
     if not every:
-        nodes = walk(tensor) if tensor.verifies else ()
+        nodes = graph_of(tensor) if tensor.verifies else ()
         roots = [node for node in nodes if isinstance(node, Guarded) and node.verify]
     return list(
-        {id(node.checksum): node.checksum for node in walk(*roots) if node.checksum}.values()
+        {id(node.checksum): node.checksum for node in graph_of(*roots) if node.checksum}.values()
     )
 
 
@@ -71,7 +71,7 @@ class Hashes:
         self._on_the_way: dict[int, Checksum] = {}  # those that cover exactly a row's bytes
         self._first: dict[int, list[Checksum]] = {}  # the others, which cost a read of their own
         for row, item in enumerate(table.columns.items):
-            if type(item) is np.ndarray or (type(item) is Store and not item.checksums):
+            if type(item) is np.ndarray or (type(item) is FileData and not item.checksums):
                 continue
             tensor = table.tensor_at(row)
             checksums, extent = required_checksums(tensor, hashed), tensor.extent()

@@ -17,10 +17,10 @@ from tensorkeep.format import packing
 from tensorkeep.format.dtypes import Spec
 from tensorkeep.storage.files import MOST_BUFFERS
 from tensorkeep.storage.source import CHUNK_BYTES, Range, Source
-from tensorkeep.tensor.base import Tensor, readable, walk
+from tensorkeep.tensor.base import Tensor, graph_of, readable
 from tensorkeep.tensor.blocks import boxes
 from tensorkeep.tensor.stored import Stored
-from tensorkeep.tensor.table import Store, Table
+from tensorkeep.tensor.table import FileData, Table
 from tensorkeep.tensor.transfer.pieces import (
     Piece,
     SmallArrays,
@@ -38,13 +38,13 @@ _ndarray = np.ndarray
 class Job:
     """`size` bytes that begin at `position` among those of the whole table."""
 
-    __slots__ = ("concurrency", "pieces", "position", "size")
+    __slots__ = ("needs", "pieces", "position", "size")
 
-    def __init__(self, position: int, size: int, pieces: list[Piece], concurrency: int) -> None:
+    def __init__(self, position: int, size: int, pieces: list[Piece], needs: int) -> None:
         self.position = position
         self.size = size
         self.pieces = pieces
-        self.concurrency = concurrency
+        self.needs = needs
 
     @property
     def row(self) -> int:
@@ -52,21 +52,21 @@ class Job:
 
     def requests(self) -> list[Range]:
         """The ranges that its pieces will ask of an object store, less those in memory already."""
-        pieces = self.pieces if self.concurrency & threads.DISTANT else ()
+        pieces = self.pieces if self.needs & threads.DISTANT else ()
         found = [read for piece in pieces for read in piece.requests()]
-        return [read for read in found if read[0].staged(*read[1:]) is None]
+        return [read for read in found if read[0].prefetched(*read[1:]) is None]
 
 
 class JobGroup:
     """The jobs of one tensor that share a session of user code, or the ranges `held` in memory."""
 
-    __slots__ = ("concurrency", "held", "jobs", "row")
+    __slots__ = ("held", "jobs", "needs", "row")
 
-    def __init__(self, row: int, jobs: list[Job], held: Sequence[Range], concurrency: int) -> None:
+    def __init__(self, row: int, jobs: list[Job], held: Sequence[Range], needs: int) -> None:
         self.row = row
         self.jobs = jobs
         self.held = held
-        self.concurrency = concurrency
+        self.needs = needs
 
 
 Work = Job | JobGroup
@@ -80,11 +80,11 @@ def _is_small_array(item: Any, spec: Spec) -> bool:
 class Cutter:
     """Makes a table's `jobs`. With `packs`, F4 and F6 count as their stored bytes."""
 
-    __slots__ = ("_position", "_reach", "_room", "concurrency", "jobs", "verifies")
+    __slots__ = ("_position", "_reach", "_room", "jobs", "needs", "verifies")
 
     def __init__(self, table: Table, packs: bool) -> None:
         self.jobs: list[Any] = []  # each a `Work`, and the last a `Job` while it has room
-        self.concurrency = 0  # of all the jobs
+        self.needs = 0  # of all the jobs
         self.verifies = False  # whether any of them must pass a checksum
         self._room = -1  # in the last job
         self._position = 0
@@ -94,7 +94,7 @@ class Cutter:
         while row < len(specs):
             item, stop, size = items[row], row + 1, specs[row].nbytes
             limit = len(specs) if len(specs) < row + MOST_BUFFERS else row + MOST_BUFFERS
-            if type(item) is Store and specs[row].element.bits >= least_bits:
+            if type(item) is FileData and specs[row].element.bits >= least_bits:
                 start = offsets[row]
                 while stop < limit and items[stop] is item and offsets[stop] == start + size:
                     spec = specs[stop]
@@ -113,18 +113,18 @@ class Cutter:
                 self._add_tensor(row, readable(table.tensor_at(row)), packs)
             row = stop
 
-    def _add(self, piece: Piece, cost: int, concurrency: int) -> None:
+    def _add(self, piece: Piece, cost: int, needs: int) -> None:
         if cost > self._room:
-            self.jobs.append(Job(self._position, piece.size, [piece], concurrency))
+            self.jobs.append(Job(self._position, piece.size, [piece], needs))
             self._room = CHUNK_BYTES - cost
         else:
             job = self.jobs[-1]
             job.pieces.append(piece)
             job.size += piece.size
-            job.concurrency |= concurrency
+            job.needs |= needs
             self._room -= cost
         self._position += piece.size
-        self.concurrency |= concurrency
+        self.needs |= needs
 
     def _cost_of(self, requests: list[Range]) -> int:
         """Their bytes, with the gaps between neighbours, and a gap's worth for each request."""
@@ -136,17 +136,17 @@ class Cutter:
         return cost
 
     def _add_bytes(self, row: int, stop: int, source: Source, offset: int, size: int) -> None:
-        concurrency = source.concurrency
+        needs = source.needs
         if size <= CHUNK_BYTES:
-            distant = concurrency & threads.DISTANT
+            distant = needs & threads.DISTANT
             cost = max(size, self._cost_of(source.requests(offset, size))) if distant else size
-            self._add(SourceRange(row, stop, 0, size, source, offset), cost, concurrency)
+            self._add(SourceRange(row, stop, 0, size, source, offset), cost, needs)
             return
         for skip in range(0, size, CHUNK_BYTES):
             part = SourceRange(
                 row, stop, skip, min(CHUNK_BYTES, size - skip), source, offset + skip
             )
-            self._add(part, _ALONE, concurrency)
+            self._add(part, _ALONE, needs)
 
     def _add_tensor(self, row: int, tensor: Tensor, packs: bool) -> None:
         spec = tensor.spec
@@ -158,21 +158,21 @@ class Cutter:
             return
         # Packing and unpacking make several temporaries.
         cost = spec.size * max(tensor.width, 4 if spec.element.bits < 8 else 1)
-        if tensor.concurrency & threads.DISTANT:
+        if tensor.needs & threads.DISTANT:
             cost = max(cost, self._cost_of(requests_of(tensor, cost <= CHUNK_BYTES)))
         if cost <= CHUNK_BYTES or spec.size < 2:
             whole = TensorBox(row, 0, spec.size * bits // 8, tensor, None, packs)
-            self._add(whole, cost, tensor.concurrency)
+            self._add(whole, cost, tensor.needs)
             return
         nodes = list(boxed(tensor))
         limit = max(spec.size * CHUNK_BYTES // cost, *[node.least_box() for node in nodes])
         first, skip = len(self.jobs), 0
         for box in boxes(spec.shape, limit, packing.group(spec.element) if bits < 8 else 1):
             size = int(np.prod(list(map(len, box)))) * bits // 8
-            self._add(TensorBox(row, skip, size, tensor, box, packs), _ALONE, tensor.concurrency)
+            self._add(TensorBox(row, skip, size, tensor, box, packs), _ALONE, tensor.needs)
             skip += size
         # Each box of a transpose touches the whole range, so hold it and do not read it again.
-        scattered = walk(*[node for node in nodes if node.is_scattered()])
+        scattered = graph_of(*[node for node in nodes if node.is_scattered()])
         held = [node.covering() for node in scattered if isinstance(node, Stored)]
-        if held or tensor.concurrency & threads.USER_CODE:
-            self.jobs[first:] = [JobGroup(row, self.jobs[first:], held, tensor.concurrency)]
+        if held or tensor.needs & threads.USER_CODE:
+            self.jobs[first:] = [JobGroup(row, self.jobs[first:], held, tensor.needs)]

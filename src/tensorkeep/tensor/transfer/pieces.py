@@ -11,7 +11,7 @@ from tensorkeep.format import packing
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage.sinks import Chunk
 from tensorkeep.storage.source import CHUNK_BYTES, Range, Source, as_bytes
-from tensorkeep.tensor.base import Reindex, Tensor, inputs_first, walk
+from tensorkeep.tensor.base import Reindex, Tensor, graph_of, inputs_first
 from tensorkeep.tensor.stored import Stored
 from tensorkeep.tensor.user_code import boxed_inputs, current_session, session
 
@@ -108,7 +108,7 @@ class TensorBox(Piece):
         tensor, data = self.tensor(), as_bytes(room[0])
         packed = self.packs and tensor.spec.element.bits < 8
         out = np.ndarray(tensor.shape, tensor.dtype, None if packed else data)
-        if not self.whole.concurrency & threads.USER_CODE:
+        if not self.whole.needs & threads.USER_CODE:
             tensor.read_into(out)
         elif self.box is None:
             with session([tensor]):
@@ -138,10 +138,10 @@ def requests_of(tensor: Tensor, is_whole: bool) -> list[Range]:
     """The ranges that reading a tensor, or a box of one, will ask of an object store."""
     return [
         request
-        for node in (walk(tensor) if is_whole else boxed(tensor))
-        if isinstance(node, Stored) and node.concurrency & threads.DISTANT
+        for node in (graph_of(tensor) if is_whole else boxed(tensor))
+        if isinstance(node, Stored) and node.needs & threads.DISTANT
         for source, offset, size in node.ranges()
-        if source.staged(offset, size) is None
+        if source.prefetched(offset, size) is None
         for request in source.requests(offset, size)
     ]
 

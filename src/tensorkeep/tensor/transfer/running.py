@@ -11,7 +11,7 @@ from typing import Any
 from tensorkeep import threads
 from tensorkeep.format.dtypes import U8, Array, Spec
 from tensorkeep.storage.sinks import Chunk
-from tensorkeep.storage.source import CHUNK_BYTES, Stage, one_version, read_ahead, staging
+from tensorkeep.storage.source import CHUNK_BYTES, Prefetched, one_version, prefetch, reading_from
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.checksum import Checksum
 from tensorkeep.tensor.derived import Guarded
@@ -56,24 +56,22 @@ class _Transfer:
     def __init__(self, table: Table, target: Target, meter: Meter | None, hashed: bool) -> None:
         self._table, self._target, self._meter = table, target, meter
         cut = Cutter(table, target.packs)
-        self._jobs, self._concurrency = cut.jobs, cut.concurrency
+        self._jobs, self._concurrency = cut.jobs, cut.needs
         self._buffers: list[Array] = []  # free for the next job
         self._hashes = Hashes(table, target, hashed, check) if hashed or cut.verifies else None
         # A hash must cover the very bytes that are written, and user code may change any array.
-        self._may_share = not (hashed or cut.concurrency & threads.USER_CODE)
+        self._may_share = not (hashed or cut.needs & threads.USER_CODE)
 
     def run(self) -> list[str]:
-        jobs, concurrency = self._jobs, self._concurrency
-        if concurrency & threads.USER_CODE and not is_sharing():
+        jobs, needs = self._jobs, self._concurrency
+        if needs & threads.USER_CODE and not is_sharing():
             with sharing(SharedResults(self._table.objects())):
                 return self.run()
-        is_local = not concurrency & (threads.DISTANT | threads.IN_ORDER)
+        is_local = not needs & (threads.DISTANT | threads.IN_ORDER)
         if len(jobs) == 1 and is_local and type(jobs[0]) is Job:  # there is nothing to schedule
             self._put(jobs[0], self._read(jobs[0]))
         elif jobs:
-            self._conditions = Conditions(
-                concurrency, self._target.is_ordered(), bool(self._hashes)
-            )
+            self._conditions = Conditions(needs, self._target.is_ordered(), bool(self._hashes))
             with one_version():
                 for alone, run in groupby(jobs, lambda job: runs_alone(job, self._conditions)):
                     if alone:
@@ -85,8 +83,8 @@ class _Transfer:
 
     def _run_group(self, group: JobGroup) -> None:
         with ExitStack() as stack:
-            stack.enter_context(staging(read_ahead(group.held)))
-            in_session = bool(group.concurrency & threads.USER_CODE)
+            stack.enter_context(reading_from(prefetch(group.held)))
+            in_session = bool(group.needs & threads.USER_CODE)
             if in_session:
                 pieces = [piece for job in group.jobs for piece in job.pieces]
                 stack.enter_context(
@@ -121,10 +119,10 @@ class _Transfer:
             return self._report
         try:
             requests = job.requests()
-            stage = read_ahead(requests) if should_prefetch(job, len(requests), in_caller) else {}
+            cache = prefetch(requests) if should_prefetch(job, len(requests), in_caller) else {}
             if in_caller:
-                return lambda: self._put(job, self._read(job, stage))
-            read = self._read(job, stage)
+                return lambda: self._put(job, self._read(job, cache))
+            read = self._read(job, cache)
         except BaseException:
             self._abandon(job.row, job.pieces[0].skip)
             raise
@@ -133,10 +131,10 @@ class _Transfer:
         self._put(job, read)
         return self._report
 
-    def _read(self, job: Job, stage: Stage | None = None) -> _Read:
+    def _read(self, job: Job, cache: Prefetched | None = None) -> _Read:
         """Read each piece into the target's own memory, or else borrow it, or else copy it."""
-        if stage:
-            with staging(stage):
+        if cache:
+            with reading_from(cache):
                 return self._read(job)
         target, pages, buffer = self._target, Pages(), None
         chunks: list[Chunk] = []

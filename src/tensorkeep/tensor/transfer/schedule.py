@@ -16,7 +16,7 @@ _LONGEST_BATCH = 8  # jobs in a row for one thread: a cold disk's read-ahead ser
 class Conditions(NamedTuple):
     """The facts about a whole transfer that its schedule depends on."""
 
-    concurrency: int = 0  # of all its jobs
+    needs: int = 0  # of all its jobs
     is_ordered: bool = False  # whether the target takes jobs only in order, in the calling thread
     is_hashing: bool = False
 
@@ -37,7 +37,7 @@ def schedule(
 ) -> Schedule:
     """`in_session` says that the jobs share a run of a function; `only_writes` that none reads."""
     in_caller = frozenset(job for job in jobs if in_session or needs_caller(job, conditions))
-    nothing_to_share = len(in_caller) == len(jobs) and not conditions.concurrency & DISTANT
+    nothing_to_share = len(in_caller) == len(jobs) and not conditions.needs & DISTANT
     # One lock covers a file's writes, so threads that only write would queue.
     threads = 1 if nothing_to_share or only_writes else most_threads
     size, ahead = 1, None
@@ -45,7 +45,7 @@ def schedule(
         ahead = threads + 2  # finished jobs wait in memory for their turn
     elif conditions.is_hashing:
         jobs = list(_interleaved(jobs, threads))
-    elif conditions.concurrency & DISK:
+    elif conditions.needs & DISK:
         size = max(1, min(_LONGEST_BATCH, len(jobs) // (4 * threads)))
     batches = [jobs[first : first + size] for first in range(0, len(jobs), size)]
     return Schedule(batches, threads, in_caller, ahead)
@@ -56,8 +56,8 @@ def needs_caller(job: Work, conditions: Conditions) -> bool:
 
     That holds for a caller's arrays too, if a function that runs in order could change them.
     """
-    has_functions = conditions.concurrency & USER_CODE and conditions.concurrency & IN_ORDER
-    return bool(job.concurrency & IN_ORDER or (has_functions and job.concurrency & CALLERS_MEMORY))
+    has_functions = conditions.needs & USER_CODE and conditions.needs & IN_ORDER
+    return bool(job.needs & IN_ORDER or (has_functions and job.needs & CALLERS_MEMORY))
 
 
 def runs_alone(job: Work, conditions: Conditions) -> bool:
