@@ -13,12 +13,13 @@ from tensorkeep.errors import quoted
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-# What reading something asks of the threads. A `needs` is a set of these.
-IN_ORDER = 1  # one read at a time, in the calling thread
-DISK = 2  # gains from a few reads in flight, even on one core, when the cache is cold
+# What reading something requires. A `needs` is a set of these flags, and a tensor has its inputs'.
+IN_ORDER = 1  # it is not thread-safe: one read at a time, in the calling thread
+DISK = 2  # it gains from a few reads in flight, even on one core, when the cache is cold
 DISTANT = 4  # each request waits on a network: join them, and keep many in flight
-USER_CODE = 8  # runs a caller's function
-CALLERS_MEMORY = 16  # lies in memory that such a function could change
+USER_CODE = 8  # it runs a caller's function
+CALLERS_MEMORY = 16  # it lies in memory that such a function could change
+VERIFY = 32  # it must pass a checksum before it is read
 
 _DISK_THREADS = 4
 _DISTANT_THREADS = 16

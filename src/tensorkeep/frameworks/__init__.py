@@ -31,6 +31,8 @@ _CLASSES = {"torch": "Tensor", "jax": "Array", "cupy": "ndarray"}
 
 
 class Framework:
+    """Base class of the array libraries that tensors come from and go to, other than numpy."""
+
     name: str
 
     def describe(self, value: Any, name: str) -> Spec:
@@ -59,7 +61,7 @@ class Framework:
         return np.empty(size, np.uint8)
 
     def uploader(self, value: Any) -> Upload:
-        """Made in the calling thread, whose stream it keeps."""
+        """An `Upload` into `value`. Call this in the caller's thread, whose stream it keeps."""
         raise NotImplementedError
 
     def part(self, base: Any, offset: int, shape: Shape, strides: Shape) -> Any:
@@ -117,9 +119,9 @@ class Framework:
 
 
 class Upload:
-    """Copies bytes into one tensor, and has finished with them when it returns."""
+    """Base class of blocking copies from host memory into one tensor."""
 
-    bears_threads = True
+    is_thread_safe = True
 
     def write(self, skip: int, data: Array) -> None:
         raise NotImplementedError
@@ -140,7 +142,7 @@ class _IntoDevices(Target):
         return self._framework.upload_buffer(size, self._values)
 
     def is_ordered(self) -> bool:
-        return not all(upload.bears_threads for upload in self._uploads)
+        return not all(upload.is_thread_safe for upload in self._uploads)
 
     def put(self, job: Job, chunks: Sequence[Chunk]) -> None:
         data: Any = chunks[0]

@@ -114,8 +114,8 @@ class _Download(Tensor):
         self._name = name
         self._region = region
         self._stream = _stream_of(value)
-        bears_threads = value.is_cpu or value.is_cuda
-        self.needs = threads.CALLERS_MEMORY | (0 if bears_threads else threads.IN_ORDER)
+        is_thread_safe = value.is_cpu or value.is_cuda
+        self.needs = threads.CALLERS_MEMORY | (0 if is_thread_safe else threads.IN_ORDER)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Download, (self._value, self._whole, self._name, self._region)
@@ -184,7 +184,7 @@ class _Upload(Upload):
     def __init__(self, value: Any) -> None:
         self._value = value.detach()
         self._stream = _stream_of(value)
-        self.bears_threads = value.is_cpu or value.is_cuda
+        self.is_thread_safe = value.is_cpu or value.is_cuda
 
     def write(self, skip: int, data: Array) -> None:
         value, size = self._value, self._value.element_size()

@@ -147,7 +147,8 @@ class Member(Window):
         _ = self.start
 
     def pristine(self) -> Source:
-        return Member(self.whole.pristine(), self._info) if self.editable else self
+        clean = self.whole.pristine()
+        return self if clean is self.whole else Member(clean, self._info)
 
     def requests(self, offset: int, size: int) -> list[Range]:
         if self._start >= 0:
@@ -193,7 +194,6 @@ class Compressed(Member):
         super().__init__(archive, info)
         self.size = info.file_size
         self.gap = CHUNK_BYTES
-        self.editable = False
         self.needs |= threads.IN_ORDER
         self._spool = spool
         self._spooled: dict[IO[bytes], int] = {}  # where in which spool
@@ -207,6 +207,9 @@ class Compressed(Member):
         return None
 
     borrow = view
+
+    def pristine(self) -> Source:
+        return self  # it gives no views to edit
 
     def release(self, offset: int, size: int) -> None:
         """Reads have released their input already."""

@@ -19,7 +19,7 @@ from tensorkeep.errors import Error, FormatError, printable, redacted
 from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage import kernel
-from tensorkeep.storage.source import CHUNK_BYTES, Mode, Source, as_bytes
+from tensorkeep.storage.source import CHUNK_BYTES, Mode, Source, as_bytes, changed, short_read
 
 BINARY = getattr(os, "O_BINARY", 0)
 # Without O_NONBLOCK, opening a named pipe would wait for a writer.
@@ -86,7 +86,7 @@ def open_file(path: str, mode: Mode, keep_open: bool = True, shown: str = "") ->
 def _reopen(path: str, mode: Mode, stamp: tuple[int, int], keep_open: bool) -> LocalFile:
     source = open_file(path, mode, keep_open)
     if source.stamp != stamp:
-        raise source.changed()
+        raise changed(source)
     return source
 
 
@@ -99,7 +99,7 @@ def _check_unchanged(source: Source, fd: int, stamp: tuple[int, int]) -> None:
             f"bytes to {now[0]:,}. Open it again."
         )
     if now != stamp:
-        raise source.changed()
+        raise changed(source)
 
 
 def _read_at(source: Source, fd: int, offset: int, out: Array, is_shared: bool = True) -> None:
@@ -113,7 +113,7 @@ def _read_at(source: Source, fd: int, offset: int, out: Array, is_shared: bool =
                 file.seek(offset + done)
                 count = file.readinto(rest) or 0
         if not count:
-            raise source.short_read(offset, out.size, done)
+            raise short_read(source, offset, out.size, done)
         done += count
 
 
@@ -177,7 +177,6 @@ class MappedFile(LocalFile):
 class WritableFile(MappedFile):
     """A copy-on-write map."""
 
-    editable = True
     needs = threads.CALLERS_MEMORY
 
     def __init__(self, root: Array, clean: LocalFile) -> None:
@@ -223,7 +222,7 @@ class PlainFile(LocalFile):
         try:
             status = os.fstat(fd)
             if not os.path.samestat(status, self.status):
-                raise self.changed()
+                raise changed(self)
             _check_unchanged(self, fd, self.stamp)
         except BaseException:
             os.close(fd)
@@ -256,11 +255,11 @@ class UnheldFile(PlainFile):
         self, path: str, shown: str, status: os.stat_result, mode: Mode, fd: int | None
     ) -> None:
         super().__init__(path, shown, status, mode, fd)
-        self.editable = mode == "writable"
-        self.needs |= threads.CALLERS_MEMORY if self.editable else 0
+        is_writable = mode == "writable"
+        self.needs |= threads.CALLERS_MEMORY if is_writable else 0
         self._root: Callable[[], Array | None] = lambda: None
         self._edited: WritableFile | None = None  # kept from the first view on, for its edits
-        self._clean = UnheldFile(path, shown, status, "view", None) if self.editable else None
+        self._clean = UnheldFile(path, shown, status, "view", None) if is_writable else None
         self._lock = threads.ProcessLock()
 
     def view(self, offset: int, size: int) -> Array | None:
@@ -269,7 +268,7 @@ class UnheldFile(PlainFile):
             if root is None and self.mode != "copy" and self.size:
                 fd = self._open_again()
                 try:
-                    root = kernel.map_file(fd, self.size, self.editable)
+                    root = kernel.map_file(fd, self.size, self.mode == "writable")
                 finally:
                     os.close(fd)
             if root is None:
@@ -341,7 +340,7 @@ class FileObject(Source):
             while done < out.size:
                 data = self._file.read(min(CHUNK_BYTES, out.size - done))
                 if not data:
-                    raise self.short_read(offset, out.size, done)
+                    raise short_read(self, offset, out.size, done)
                 out[done : done + len(data)] = np.frombuffer(data, np.uint8)
                 done += len(data)
 

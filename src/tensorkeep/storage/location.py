@@ -21,22 +21,27 @@ class Support(NamedTuple):
 
 
 class Location:
-    path: str
-    needs = 0  # of requests to its store
-    publishes_whole = False  # whether `writing` shows nothing of a file until it is complete
+    """Base class of the name of a file or a folder: `LocalPath`, or `RemotePath` for a URL.
+
+    Methods that raise NotImplementedError here are required. The others have safe defaults.
+    """
+
+    # Naming. These do no I/O.
+
+    path: str  # absolute, or as its store spells it
 
     def __str__(self) -> str:
-        """As a caller would write it."""
+        """The name as a caller would write it."""
         return self.path
 
     @property
     def label(self) -> str:
-        """For messages: it holds no secret."""
+        """The name for messages, without passwords or signatures."""
         return printable(str(self))
 
     @property
     def name(self) -> str:
-        """The last part of its path."""
+        """The last part of the path."""
         return os.path.basename(self.path)
 
     def child(self, name: str) -> Location:
@@ -45,27 +50,26 @@ class Location:
     def parent(self) -> Location:
         raise NotImplementedError
 
+    # Reading.
+
+    needs = 0  # whether requests are thread-safe, and how many to run at once: see `threads`
+
     def open(self, mode: Mode, keep_open: bool = True) -> Source:
-        """Raises IsADirectoryError for a folder. Without `keep_open`, it holds no descriptor."""
+        """Open this file. A folder raises IsADirectoryError. `keep_open` holds a descriptor."""
         raise NotImplementedError
 
     def names(self) -> list[str]:
-        """What this folder holds."""
+        """List this folder."""
         raise NotImplementedError
 
     def changed_at(self) -> object:
-        """Differs after this folder's names have changed, as far as the store says."""
+        """A value that changes when this folder's listing does, if the store has one."""
         return None
 
-    def make_folder(self) -> None:
-        raise NotImplementedError
+    # Writing one file.
 
     def check_can_replace(self) -> None:
-        """Raise now, if no file can take this name: it is a store's folder, or Windows holds it."""
-
-    def locked(self) -> AbstractContextManager[object]:
-        """Within the block, no other writer has this folder, if its store has locks."""
-        return nullcontext()
+        """Raise now if no file can take this name: it is a store's folder, or Windows holds it."""
 
     def replacing(
         self, durable: bool, last_check: Callable[[], object] = lambda: None
@@ -73,38 +77,51 @@ class Location:
         """A sink whose bytes replace this file atomically, if the block and `last_check` pass."""
         raise NotImplementedError
 
+    # Writing a file under a staged name, perhaps in another process, and moving it into place.
+
+    publishes_whole = False  # whether `writing` shows nothing of a file until it is complete
+
     def stage(self, final: Location) -> None:
-        """Get this new name ready for `writing`, to replace `final` later."""
+        """Prepare this new name for `writing`. It will replace `final` later."""
+
+    def writing(self, durable: bool) -> AbstractContextManager[Sink]:
+        """A sink for this staged name."""
+        raise NotImplementedError
 
     def take_mode(self, old: Location) -> None:
         """Give this file the permissions of `old`, if that exists."""
 
-    def writing(self, durable: bool) -> AbstractContextManager[Sink]:
-        """A sink for a staged name. It may be opened in another process."""
-        raise NotImplementedError
-
-    def support(self) -> Support:
-        """Try it out beside this new name. It may leave files whose names begin so."""
-        raise NotImplementedError
-
     def link(self, to: Location) -> None:
-        """Give these bytes a second name, which is free."""
+        """Give this file a second name, which must be free."""
         raise NotImplementedError
 
     def move(self, to: Location, durable: bool) -> None:
         raise NotImplementedError
 
     def remove(self) -> None:
-        """Remove this file, if it is there."""
+        """Remove this file, if it exists."""
         raise NotImplementedError
 
+    # Changing a folder of shards. `write/shards.py` has the protocol.
+
+    def make_folder(self) -> None:
+        raise NotImplementedError
+
+    def locked(self) -> AbstractContextManager[object]:
+        """Keep other writers out of this folder within the block, if its store has locks."""
+        return nullcontext()
+
+    def support(self) -> Support:
+        """Test what this new name's folder can do. It may leave files with that prefix."""
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        """Make this folder's entries survive a loss of power."""
+
     def commits_at_once(self) -> bool:
-        """Whether `commit` is the way to change this folder."""
+        """Whether this folder changes by `commit`, as on the Hub, and not file by file."""
         return False
 
     def commit(self, added: Mapping[str, str], removed: Sequence[str]) -> None:
         """In one step, put local files into this folder by name, and remove others."""
         raise NotImplementedError
-
-    def sync(self) -> None:
-        """Make this folder's entries survive a loss of power."""

@@ -18,13 +18,13 @@ Chunk = bytes | Array  # an array is flat uint8
 
 
 class Sink:
-    """Takes a file's bytes. Unless it `is_positioned`, they come in order, from one thread."""
+    """Base class of what takes a file's bytes. By default they come in order, from one thread."""
 
     def reserve(self, size: int) -> None:
         """Say how many bytes will come."""
 
     def write(self, position: int, chunks: Sequence[Chunk]) -> None:
-        """Chunks are valid only until this returns."""
+        """Write the chunks end to end. They are valid only until this returns."""
         raise NotImplementedError
 
     def memory(self, position: int, size: int) -> Array | None:

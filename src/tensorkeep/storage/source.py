@@ -1,13 +1,7 @@
 """`Source`: bytes that can be read at any offset, with no position that readers share.
 
-The contract:
-
-    read_into(offset, buffers)   fill C-order arrays one after another, whole, or raise
-    view(offset, size)           the bytes without a copy, if the source and its mode allow that
-    needs                  what its reads ask of the threads: see `threads`
-
-A subclass defines `_read`. Ranges can be *prefetched*: read ahead, in few requests, and then served
-from memory to whatever asks for them, so that no reader needs to know about joining.
+Ranges can be *prefetched*: fetched ahead of need, in few requests, and then served from memory to
+whatever asks for them. That way no reader needs to know how requests are joined.
 """
 
 from __future__ import annotations
@@ -38,24 +32,25 @@ _unconfirmed: ContextVar[set[Source] | None] = ContextVar("tensorkeep versions",
 
 
 class Source:
-    label: str  # for messages
+    """Base class of byte sources: a memory-mapped file, a descriptor, a zip member, a URL.
+
+    A subclass must define the first group of members. The others have defaults that are correct.
+    """
+
+    # Required.
+
+    label: str  # its name in messages, without secrets
     size: int
-    mode: Mode
-    needs = 0
-    gap = 4096  # reading this many unwanted bytes costs less than another read
-    editable = False  # whether a caller's edits to views show in later reads
+    mode: Mode  # what `open` was asked for
 
     def _read(self, offset: int, out: Array) -> None:
-        """Fill `out`, a flat uint8 array."""
+        """Fill all of `out`, a flat uint8 array, or raise."""
         raise NotImplementedError
 
-    def _scatter(self, offset: int, buffers: Sequence[Array]) -> None:
-        if len(buffers) == 1:
-            self._read(offset, as_bytes(buffers[0]))
-        else:
-            _deal(self.fetch(offset, sum([buffer.nbytes for buffer in buffers])), buffers)
+    # Reading. Everything outside a subclass calls these, which look at prefetched ranges first.
 
     def read_into(self, offset: int, buffers: Sequence[Array]) -> None:
+        """Fill C-order arrays, one after another, or raise."""
         if _caches.get():
             data = self.prefetched(offset, sum([buffer.nbytes for buffer in buffers]))
             if data is not None:
@@ -63,21 +58,21 @@ class Source:
                 return
         self._scatter(offset, buffers)
 
-    def view(self, offset: int, size: int) -> Array | None:
-        return None
+    def read(self, offset: int, size: int) -> bytes:
+        out = np.empty(size, np.uint8)
+        self.read_into(offset, [out])
+        return out.tobytes()
 
-    def borrow(self, offset: int, size: int) -> Array | None:
-        """A view for streaming, which is released at once."""
-        return self.view(offset, size)
-
-    def release(self, offset: int, size: int) -> None:
-        """Say that a view has been streamed, and need not stay resident."""
-
-    def requests(self, offset: int, size: int) -> list[Range]:
-        """What a read of this range will ask of a distant store, as far as that is known."""
-        return [(self, offset, size)] if self.needs & threads.DISTANT else []
+    def fetch(self, offset: int, size: int) -> Array:
+        """The bytes, to be read and not kept: a view if there is one, and otherwise a copy."""
+        data = self.borrow(offset, size)
+        if data is None and (data := self.prefetched(offset, size)) is None:
+            data = np.empty(size, np.uint8)
+            self.read_into(offset, [data])
+        return data
 
     def prefetched(self, offset: int, size: int) -> Array | None:
+        """The bytes, if an enclosing `reading_from` block holds them."""
         for cache in _caches.get():
             if self in cache:
                 starts, arrays = cache[self]
@@ -86,38 +81,58 @@ class Source:
                     return arrays[at][offset - starts[at] :][:size]
         return None
 
-    def fetch(self, offset: int, size: int) -> Array:
-        """The bytes, to be read and not kept: a view if there is one, else a copy."""
-        data = self.borrow(offset, size)
-        if data is None and (data := self.prefetched(offset, size)) is None:
-            data = np.empty(size, np.uint8)
-            self.read_into(offset, [data])
-        return data
+    # Zero-copy.
 
-    def read(self, offset: int, size: int) -> bytes:
-        out = np.empty(size, np.uint8)
-        self.read_into(offset, [out])
-        return out.tobytes()
+    def _scatter(self, offset: int, buffers: Sequence[Array]) -> None:
+        """Fill several arrays from one range. Override it if that can be done without a copy."""
+        if len(buffers) == 1:
+            self._read(offset, as_bytes(buffers[0]))
+        else:
+            _deal(self.fetch(offset, sum([buffer.nbytes for buffer in buffers])), buffers)
+
+    def view(self, offset: int, size: int) -> Array | None:
+        """The bytes without a copy, for a caller to keep, if the source and its mode allow that."""
+        return None
+
+    def borrow(self, offset: int, size: int) -> Array | None:
+        """The bytes without a copy, to be read at once and then released."""
+        return self.view(offset, size)
+
+    def release(self, offset: int, size: int) -> None:
+        """Drop the memory-mapped pages behind `borrow`."""
+
+    # Hints for scheduling reads.
+
+    needs = 0  # whether reads are thread-safe, and how many to run at once: see `threads`
+    gap = 4096  # reading this many unwanted bytes costs less than another read
+
+    def requests(self, offset: int, size: int) -> list[Range]:
+        """The ranges that a read will ask of an object store, as far as that is known."""
+        return [(self, offset, size)] if self.needs & threads.DISTANT else []
+
+    # Integrity.
 
     def locate(self) -> None:
-        """Make sure that its bytes are where its container says."""
+        """Raise unless the bytes are where their container, such as a zip archive, says."""
 
     def pristine(self) -> Source:
-        """The same bytes without the caller's edits."""
+        """The same bytes without a caller's edits to copy-on-write views. By default, itself."""
         return self
 
     def is_current(self) -> bool:
-        """Whether its name still leads to these bytes."""
+        """Whether its path or URL still leads to these bytes."""
         return True
 
-    def short_read(self, offset: int, wanted: int, got: int) -> FormatError:
-        return FormatError(
-            f"{self.label} is cut short: a read of {wanted:,} bytes at {offset:,} gave {got:,}. "
-            "It was truncated while open, or the transfer broke off. Open it again."
-        )
 
-    def changed(self) -> Error:
-        return Error(f"{self.label} has changed since it was opened. Open it again.")
+def short_read(source: Source, offset: int, wanted: int, got: int) -> FormatError:
+    return FormatError(
+        f"{source.label} is cut short: a read of {wanted:,} bytes at {offset:,} gave {got:,}. "
+        "It was truncated while open, or the transfer broke off. Open it again."
+    )
+
+
+def changed(source: Source) -> Error:
+    return Error(f"{source.label} has changed since it was opened. Open it again.")
 
 
 def as_bytes(array: Array) -> Array:
@@ -152,7 +167,7 @@ def joined(ranges: Iterable[Range]) -> list[Range]:
 
 
 def prefetch(ranges: Iterable[Range]) -> Prefetched:
-    """Fetch ranges, side by side where their source allows, for `reading_from`."""
+    """Fetch ranges for `reading_from`, in parallel where their source allows."""
     reads = joined(ranges)
     cache: Prefetched = {}
     needs = 0
@@ -184,7 +199,7 @@ def reading_from(cache: Prefetched) -> Iterator[None]:
 
 @contextmanager
 def one_version() -> Iterator[None]:
-    """Where a store's answers do not say which version they are, look once, when the block ends."""
+    """Check once, at the end, that no file was replaced, where a store's answers hide it."""
     if _unconfirmed.get() is not None:
         yield
         return
@@ -214,7 +229,7 @@ def _confirm(sources: list[Source]) -> None:
     count = threads.for_requests(*[source.needs for source in sources])
     current = threads.gather(lambda source: source.is_current(), sources, count)
     if not all(current):
-        raise sources[current.index(False)].changed()
+        raise changed(sources[current.index(False)])
 
 
 class Buffer(Source):
@@ -256,7 +271,6 @@ class Window(Source):
         self.mode = whole.mode
         self.needs = whole.needs
         self.gap = whole.gap
-        self.editable = whole.editable
 
     @property
     def start(self) -> int:
@@ -283,9 +297,8 @@ class Window(Source):
         return self.whole.requests(self.start + offset, size)
 
     def pristine(self) -> Source:
-        if not self.editable:
-            return self
-        return Window(self.whole.pristine(), self.start, self.size, self.label)
+        clean = self.whole.pristine()
+        return self if clean is self.whole else Window(clean, self.start, self.size, self.label)
 
 
 class Stream(io.RawIOBase):

@@ -1,16 +1,7 @@
-"""`Tensor`, which every source makes, every transform wraps and `transfer` moves.
+"""`Tensor`, the lazy tensor that every source makes, every transform wraps and `transfer` moves.
 
-The contract:
-
-    spec             the element type and the shape
-    inputs           the tensors that it is made from
-    key()            equal for two tensors only if their values must be
-    reindex(how)     a slice, flip or transpose of it, which reads no more than it must
-    extent()         where its bytes lie, if it is just bytes
-    read_into(out)   fill an array of its dtype and shape
-
-Nothing reads a large tensor in one go: `transfer` cuts it into boxes with `reindex`. A graph may be
-thousands of tensors deep, so nothing here recurses over `inputs`.
+Nothing reads a large tensor in one go: `transfer` cuts it into boxes with `reindex`. Tensors form a
+graph through `inputs`. It may be thousands of tensors deep, so nothing here recurses over it.
 """
 
 from __future__ import annotations
@@ -40,7 +31,7 @@ class Extent(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """Where a tensor's elements lie. Two with the same place and spec are the same tensor."""
+    """Where a tensor's elements lie. Tensors with the same footprint and spec are tied."""
 
     space: Hashable  # main memory, a device or a source, and how its bytes are to be read
     address: int  # in bits, since F4 and F6 start within a byte
@@ -52,7 +43,7 @@ class Footprint(NamedTuple):
 
 
 class Reindex(NamedTuple):
-    """Take `ranges` of each axis, then order the axes as `axes`: any slice, flip or transpose."""
+    """Any slice, flip or transpose: take `ranges` of each axis, then reorder the axes as `axes`."""
 
     ranges: tuple[range, ...]
     axes: tuple[int, ...]
@@ -112,15 +103,22 @@ def box_at(corner: Shape, shape: Shape) -> tuple[Any, ...]:
 
 
 class Tensor:
-    """Immutable, and safe to share among threads."""
+    """Base class of lazy tensors. They are immutable and thread-safe.
 
-    spec: Spec
-    inputs: tuple[Tensor, ...] = ()
-    needs = 0  # what reading it, inputs and all, asks of the threads
-    nodes = 1  # in its graph, counted until there are many
-    verifies = False  # whether something in its graph must pass a checksum before it is read
-    is_from_torch = False
-    checksum: Checksum | None = None
+    A subclass must define the first group of members. The others have defaults that are correct.
+    """
+
+    # Required.
+
+    spec: Spec  # the element type and the shape
+
+    def reindex(self, how: Reindex) -> Tensor:
+        """A slice, flip or transpose of this tensor, which reads no more than it must."""
+        raise NotImplementedError
+
+    def read_into(self, out: Array) -> None:
+        """Fill `out`, which has this tensor's dtype and shape, and any strides."""
+        raise NotImplementedError
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -130,26 +128,24 @@ class Tensor:
     def shape(self) -> Shape:
         return self.spec.shape
 
-    @property
-    def width(self) -> int:
-        """The most bytes that reading holds for each element."""
-        return self.spec.element.itemsize
+    # The graph. Checksums, overlap checks, pickling and jobs follow `inputs`, and nothing else.
+
+    inputs: tuple[Tensor, ...] = ()  # every tensor that this one's values come from
+    needs = 0  # what reading it and its inputs requires: a set of the flags in `threads`
+    nodes = 1  # the size of its graph, counted only until recursion would be unsafe
+    checksum: Checksum | None = None  # one that its source records for the bytes behind it
+    is_from_torch = False  # whether a caller gave it as a torch tensor
 
     def key(self) -> Hashable:
+        """An ID of the tensor's contents. Tensors with equal IDs are tied, and stored once."""
         footprint = self.footprint()
         return id(self) if footprint is None else footprint.key(self.spec)
 
-    def reindex(self, how: Reindex) -> Tensor:
-        raise NotImplementedError
+    # Zero-copy. Each returns None where it does not apply, and then `read_into` is used.
 
     def extent(self) -> Extent | None:
+        """The range of a source that holds exactly the bytes that a file would store for it."""
         return None
-
-    def read_into(self, out: Array) -> None:
-        """`out` may have any strides."""
-        raise NotImplementedError
-
-    # What follows saves copies and reads. A tensor is right without any of it.
 
     def view(self) -> Array | None:
         """The values without a copy, for a caller to keep."""
@@ -160,18 +156,26 @@ class Tensor:
         return None
 
     def release(self) -> None:
-        """Let go of the mapped pages behind `borrow()`."""
-
-    def copies_are_read_only(self) -> bool:
-        """Whether a copy stands in for a read-only view."""
-        return False
+        """Drop the memory-mapped pages behind `borrow`."""
 
     def footprint(self) -> Footprint | None:
+        """Where its elements lie, which shows ties, views and overlaps."""
         return None
 
     def view_of(self) -> tuple[Hashable, View] | None:
-        """The key of the tensor that a file recorded this one as a view of, and how."""
+        """If a file recorded it as a view: the key of the base, and where it lies in that."""
         return None
+
+    def copies_are_read_only(self) -> bool:
+        """Whether a copy stands in for a read-only view, and so must be read-only too."""
+        return False
+
+    # Hints for cutting it into jobs. They affect speed and memory, never values.
+
+    @property
+    def width(self) -> int:
+        """The most bytes that a read holds in memory for each element."""
+        return self.spec.element.itemsize
 
     def is_scattered(self) -> bool:
         """Whether each run of its values comes from all over its source, as in a transpose."""
@@ -207,7 +211,7 @@ def readable(tensor: Tensor) -> Tensor:
 def inputs_first(
     roots: Iterable[Vertex], inputs: Callable[[Vertex], Iterable[Vertex]]
 ) -> Iterator[Vertex]:
-    """Each node of a graph once, after its inputs. Pickled in this order, it needs no recursion."""
+    """Yield each node of a graph once, after its inputs. Pickling in this order never recurses."""
     seen = set()
     waiting: list[tuple[Any, Iterator[Vertex]]] = [(None, iter(roots))]
     while waiting:
@@ -223,6 +227,7 @@ def inputs_first(
 
 
 def graph_of(*roots: Tensor) -> Iterator[Tensor]:
+    """Yield these tensors and all that they are made from, each once."""
     return inputs_first(roots, lambda tensor: tensor.inputs)
 
 

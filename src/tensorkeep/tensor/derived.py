@@ -27,7 +27,11 @@ _LEAST_OF_EACH_TILE = 1024
 
 
 class Derived(Tensor):
-    """A subclass defines `steps`, `narrowed` and `recipe`, none of which reads its inputs."""
+    """Base class of tensors that are made from others.
+
+    A subclass defines `steps`, `narrowed` and `recipe`. None of them reads an input: `steps` is a
+    generator that asks for each, so that a deep graph is read without recursion.
+    """
 
     _key: Hashable = None
     _width = 1
@@ -37,7 +41,6 @@ class Derived(Tensor):
         self._width = spec.element.itemsize
         for tensor in inputs:
             self.needs |= tensor.needs
-            self.verifies |= tensor.verifies
             self.nodes = min(FEW_NODES + 1, self.nodes + tensor.nodes)
             self._width = max(self._width, tensor.width)
 
@@ -53,7 +56,7 @@ class Derived(Tensor):
         raise NotImplementedError
 
     def recipe(self) -> Any:
-        """What decides the values, besides the spec and the inputs. Its repr must say it all."""
+        """All that decides the values besides the spec and the inputs. `key` hashes its repr."""
         raise NotImplementedError
 
     def reindex(self, how: Reindex) -> Tensor:
@@ -104,7 +107,7 @@ class Derived(Tensor):
 
 
 class Same(Derived):
-    """The values of its one input."""
+    """Base class of tensors that have the values of their one input."""
 
     def steps(self, out: Array) -> Steps:
         yield self.inputs[0], out
@@ -137,7 +140,7 @@ def _itself(tensor: Tensor) -> Tensor:
 
 
 class Guarded(Same):
-    """The same tensor, but never lent as a view (`copy`), or only once its checksums pass."""
+    """A tensor that gives no views (`copy`), or must pass its checksums first (`verify`)."""
 
     copy: bool
     verify: bool
@@ -150,7 +153,7 @@ class Guarded(Same):
         self.inputs = (inner,)
         self.copy = copy
         self.verify = verify
-        self.verifies |= verify
+        self.needs |= threads.VERIFY if verify else 0
         self._key = None
 
     def narrowed(self, how: Reindex) -> Tensor:
@@ -194,10 +197,10 @@ class Informed(Same):
 
 
 class Operation:
-    """How a `Computed` tensor follows from its arguments. It must pickle, and bear threads.
+    """Base class of what a `Computed` tensor computes. It must be picklable and thread-safe.
 
-    As it stands it is elementwise. One that is not sets `elementwise`, and defines `cover` and
-    `regions`.
+    By default it is elementwise. One that is not sets `elementwise` to False, and defines `cover`
+    and `regions`.
     """
 
     elementwise = True

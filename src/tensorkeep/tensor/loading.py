@@ -1,4 +1,4 @@
-"""Tables and tensors as numpy arrays: views where there can be views, and else by `transfer`."""
+"""Loads tables and tensors as numpy arrays: views where possible, and otherwise by `transfer`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _empty = np.empty
 
 
 class IntoArrays(Target):
-    """One C-order array for each row."""
+    """A target that reads each row straight into a C-order array."""
 
     def __init__(self, arrays: Sequence[Array], packs: bool = False) -> None:
         self._arrays = arrays
@@ -129,7 +129,7 @@ def views_of(table: Table) -> tuple[list[Any], Sequence[int]]:
             if data is not None:
                 datas[item] = data.data  # numpy takes a memoryview sooner than an array
         else:
-            verifies |= item.verifies
+            verifies |= bool(item.needs & threads.VERIFY)
     views = _alike_views(table, datas) if len(datas) == len(holders) else None
     rows: list[int] = []
     if views is None:
@@ -168,7 +168,7 @@ def copies_of(table: Table) -> list[Array]:
 
 def read(tensor: Tensor) -> Array:
     """One tensor's values: a view where there can be one."""
-    if not readable(tensor).verifies:
+    if not readable(tensor).needs & threads.VERIFY:
         if (view := tensor.view()) is not None:
             return view
         plain = not tensor.needs & (threads.USER_CODE | threads.DISTANT | threads.IN_ORDER)

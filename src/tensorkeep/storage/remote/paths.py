@@ -21,7 +21,7 @@ from tensorkeep.storage.location import Location, Support
 from tensorkeep.storage.remote.client import HEAD_BYTES, Cached, ChangedError, Client, Info
 from tensorkeep.storage.remote.failures import translating
 from tensorkeep.storage.sinks import Chunk, Sink
-from tensorkeep.storage.source import CHUNK_BYTES, Mode, Source, confirm_later
+from tensorkeep.storage.source import CHUNK_BYTES, Mode, Source, changed, confirm_later, short_read
 
 # Protocol -> the module and class of its client. Every other store gets one request at a time.
 _CLIENTS = {
@@ -225,7 +225,7 @@ class _Asking(Sink):
 def _reopen(location: RemotePath, mode: Mode, info: Info) -> RemoteFile:
     source = RemoteFile(location, mode, info)
     if not source.is_current():
-        raise source.changed()
+        raise changed(source)
     return source
 
 
@@ -281,13 +281,13 @@ class RemoteFile(Source):
                 try:
                     count, is_sure = client.read(self._location.path, self._info, offset, out, kept)
                 except ChangedError:
-                    raise self.changed() from None
+                    raise changed(self) from None
             if count != out.size:
-                raise self.short_read(offset, out.size, count)
+                raise short_read(self, offset, out.size, count)
         except (OSError, ValueError):
             # Only a look-up that works, and says so, makes this a changed file.
             with suppress(OSError):
                 if not self.is_current():
-                    raise self.changed() from None
+                    raise changed(self) from None
             raise
         return is_sure

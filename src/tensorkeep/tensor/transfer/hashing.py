@@ -16,13 +16,14 @@ from tensorkeep.tensor.derived import Guarded
 from tensorkeep.tensor.table import FileData, Table
 from tensorkeep.tensor.transfer.pieces import Piece
 from tensorkeep.tensor.transfer.target import Target
+from tensorkeep.threads import VERIFY
 
 
 def required_checksums(tensor: Tensor, every: bool = False) -> list[Checksum]:
     """The checksums that must pass before `tensor` is read. With `every`, all that cover it."""
     roots = [tensor]
     if not every:
-        nodes = graph_of(tensor) if tensor.verifies else ()
+        nodes = graph_of(tensor) if tensor.needs & VERIFY else ()
         roots = [node for node in nodes if isinstance(node, Guarded) and node.verify]
     return list(
         {id(node.checksum): node.checksum for node in graph_of(*roots) if node.checksum}.values()

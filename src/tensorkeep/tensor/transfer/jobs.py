@@ -80,12 +80,11 @@ def _is_small_array(item: Any, spec: Spec) -> bool:
 class Cutter:
     """Makes a table's `jobs`. With `packs`, F4 and F6 count as their stored bytes."""
 
-    __slots__ = ("_position", "_reach", "_room", "jobs", "needs", "verifies")
+    __slots__ = ("_position", "_reach", "_room", "jobs", "needs")
 
     def __init__(self, table: Table, packs: bool) -> None:
         self.jobs: list[Any] = []  # each a `Work`, and the last a `Job` while it has room
         self.needs = 0  # of all the jobs
-        self.verifies = False  # whether any of them must pass a checksum
         self._room = -1  # in the last job
         self._position = 0
         self._reach: tuple[Source | None, int] = None, 0  # where the last request ended
@@ -102,7 +101,7 @@ class Cutter:
                         break
                     stop, size = stop + 1, size + spec.nbytes
                 self._add_bytes(row, stop, item.source, item.start + start, size)
-                self.verifies |= item.verify
+                self.needs |= threads.VERIFY if item.verify else 0
             elif _is_small_array(item, specs[row]):
                 while stop < limit and _is_small_array(items[stop], spec := specs[stop]):
                     if size + spec.nbytes > CHUNK_BYTES:
@@ -150,7 +149,7 @@ class Cutter:
 
     def _add_tensor(self, row: int, tensor: Tensor, packs: bool) -> None:
         spec = tensor.spec
-        self.verifies |= tensor.verifies
+        self.needs |= tensor.needs & threads.VERIFY
         bits = spec.element.bits if packs else spec.element.itemsize * 8
         extent = tensor.extent()
         if extent and bits == spec.element.bits:

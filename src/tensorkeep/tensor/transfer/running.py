@@ -58,7 +58,8 @@ class _Transfer:
         cut = Cutter(table, target.packs)
         self._jobs, self._concurrency = cut.jobs, cut.needs
         self._buffers: list[Array] = []  # free for the next job
-        self._hashes = Hashes(table, target, hashed, check) if hashed or cut.verifies else None
+        is_hashing = hashed or cut.needs & threads.VERIFY
+        self._hashes = Hashes(table, target, hashed, check) if is_hashing else None
         # A hash must cover the very bytes that are written, and user code may change any array.
         self._may_share = not (hashed or cut.needs & threads.USER_CODE)
 
