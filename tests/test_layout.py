@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -25,3 +26,23 @@ def imports_of(code):
 def test_no_module_imports_itself_in_a_circle_even_through_its_package_or_lazily():
     graph = {name: SOURCES.keys() & set(imports_of(code)) for name, code in SOURCES.items()}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES) > 100
+
+
+def test_a_tables_columns_stay_inside_the_tensor_package():
+    users = {
+        name for name, code in SOURCES.items() if re.search(r"(?<!\))\.columns\b|Columns", code)
+    }
+    assert "tensorkeep.tensor.table" in users
+    assert [name for name in users if not name.startswith("tensorkeep.tensor.")] == []
+
+
+def test_all_the_hidden_state_is_documented():
+    pattern = r"^(\w+)(?::.*)? = (?:ContextVar\(|_OfThisThread\()"
+    found = [name for code in SOURCES.values() for name in re.findall(pattern, code, re.MULTILINE)]
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    assert len(found) == sum(
+        map(
+            len, (re.findall(r"ContextVar\(|threading\.local\b", code) for code in SOURCES.values())
+        )
+    )
+    assert found and [name for name in found if f"| `{name}` " not in page] == []

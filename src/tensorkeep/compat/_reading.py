@@ -39,7 +39,7 @@ def _stored(source: Source) -> tuple[Table, Header]:
         raise SafetensorError(f"{source.label} {mistake}")
     try:
         with addressing("drop-in"):
-            return read_stored(probe)
+            return read_stored(probe)[:2]
     except FormatError as error:
         raise translated(error) from None
 

@@ -86,12 +86,12 @@ class Framework:
 
     def tensors(self, table: Table, device: Any) -> list[Any]:
         """A tensor for each row."""
-        values = [self.allocate(spec, device) for spec in table.columns.specs]
+        values = [self.allocate(spec, device) for spec in table.specs]
         self.fill(table, values)
         return values
 
     def check(self, table: Table) -> None:
-        names, specs = table.columns[:2]
+        names, specs = table.names, table.specs
         for spec in set(specs):
             if not spec.element.bits:
                 readable(table.tensor_at(specs.index(spec)))
@@ -115,7 +115,7 @@ class Framework:
             transfer(table.take(near if far else None), arrays)
         if far:
             part = table.take(far)
-            transfer(part, _IntoDevices(self, part.columns.specs, [values[row] for row in far]))
+            transfer(part, _IntoDevices(self, part.specs, [values[row] for row in far]))
 
 
 class Upload:

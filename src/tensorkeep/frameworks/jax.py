@@ -19,7 +19,7 @@ from tensorkeep.tensor.base import Reindex, Tensor
 from tensorkeep.tensor.blocks import copy_into
 from tensorkeep.tensor.derived import Tiled
 from tensorkeep.tensor.stored import InMemory
-from tensorkeep.tensor.table import FileData, Table
+from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import transfer
 
 _ALIGNMENT = 64  # what jax needs to use memory as it is
@@ -116,7 +116,7 @@ class Jax(Framework):
         if isinstance(device, jax.sharding.Sharding) and len(device.device_set) > 1:
             return [self._sharded(table.tensor_at(row), device) for row in range(len(table))]
         values = []
-        for rows in _batches(table.columns.specs):
+        for rows in _batches(table.specs):
             arrays = _host_arrays(table.take(rows))
             values += jax.block_until_ready(jax.device_put(arrays, device))
         return values
@@ -153,8 +153,9 @@ def _host_arrays(table: Table) -> list[Array]:
     """Aligned arrays that nothing else can change, since jax may go on using their memory."""
     arrays, _ = loading.views_of(table)
     rows = []
-    for row, (array, spec, item) in enumerate(zip(arrays, *table.columns[1:3], strict=True)):
-        changes = (item.source if type(item) is FileData else item).needs & threads.CALLERS_MEMORY
+    columns = zip(arrays, table.specs, table.needs_by_row(), strict=True)
+    for row, (array, spec, needs) in enumerate(columns):
+        changes = needs & threads.CALLERS_MEMORY
         if (
             array is None
             or changes

@@ -279,7 +279,7 @@ class Torch(Framework):
     def tensors(self, table: Table, device: Any) -> list[Any]:
         if device != _CPU:
             return super().tensors(table, device)
-        values = list(map(self._over, loading.views_of(table)[0], table.columns.specs))
+        values = list(map(self._over, loading.views_of(table)[0], table.specs))
         rows = [row for row, value in enumerate(values) if value is None]
         copies = super().tensors(table.take(rows), device) if rows else ()
         for row, value in zip(rows, copies, strict=True):

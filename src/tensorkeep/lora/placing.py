@@ -161,7 +161,7 @@ def _inputs_first(table: Table) -> dict[str, bool]:
     peft has one flag for all layers, so that decides for the square ones beside it.
     """
     found: dict[str, bool] = {}
-    for name, spec in zip(table, table.columns.specs, strict=True):
+    for name, spec in zip(table, table.specs, strict=True):
         bias = name.removesuffix("weight") + "bias"
         if name.count(".") > 1 and len(set(spec.shape)) == len(spec.shape) == 2 and bias in table:
             found.setdefault(name.rsplit(".", 2)[0], table[bias].tensor.shape == spec.shape[1:])

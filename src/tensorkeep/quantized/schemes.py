@@ -343,7 +343,7 @@ def dequantize(table: Table, config: Config | None, target: DType) -> Table:
             changes[first] = [(module.name, table[first].holding(weight))]
     changes |= {name: [] for name in filter(_ACTIVATIONS.search, table)}
     result = table.replace(changes)
-    specs = zip(result, result.columns.specs, strict=True)
+    specs = zip(result, result.specs, strict=True)
     left = signs.companions(result) or [
         name
         for name, spec in specs

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 from tensorkeep.errors import ChecksumError, listed, not_strict, warn
 from tensorkeep.format import header, records
@@ -13,22 +11,22 @@ from tensorkeep.format.records import Alias
 from tensorkeep.read.formats import Options, Probe, read_source
 from tensorkeep.tensor.contents import Contents, Origin
 from tensorkeep.tensor.nesting import Nesting
-from tensorkeep.tensor.table import Columns, FileData, Table
+from tensorkeep.tensor.table import FileData, Table
 
 
-def read_stored(probe: Probe, strict: bool = True) -> tuple[Table, header.Header]:
-    """The stored tensors, with no record applied."""
+def read_stored(probe: Probe, strict: bool = True) -> tuple[Table, header.Header, FileData]:
+    """The stored tensors with no record applied, and the header and data that they come from."""
     source, prefix = probe.source, probe.prefix
     size = header.length(prefix, source.size, source.label)
     data = prefix[8 : 8 + size] if 8 + size <= len(prefix) else source.read(8, size)
     found = header.decode(data, source.size, source.label, strict)
-    stores = [FileData(source, found.data_start)] * len(found.names)
-    columns = Columns(found.names, found.specs, stores, found.begins, found.names)
-    return Table(columns, strict), found  # only a sloppy file gives two names one range
+    file = FileData(source, found.data_start)
+    # Only a sloppy file gives two names one range.
+    return Table.of_file(file, found.names, found.specs, found.begins, strict), found, file
 
 
 def read(probe: Probe, options: Options) -> Contents:
-    table, found = read_stored(probe, options.strict)
+    table, found, file = read_stored(probe, options.strict)
     origin = Origin(read_source, (probe.source, options))
     if not found.metadata and not found.shared:
         return Contents(table, {}, origin)
@@ -46,12 +44,12 @@ def read(probe: Probe, options: Options) -> Contents:
             is_transformed = record.get(records.TRANSFORMED) is True
             nesting = Nesting(partial(skeleton.decode, body, label), text, False, is_transformed)
         elif key == records.CHECKSUMS:
-            _add_checksums(table, found, records.check_digests(body, label), options.verify, label)
+            _add_checksums(file, found, records.check_digests(body, label), options.verify, label)
             if records.COVERED in record:
                 _check_records(fields, record[records.COVERED], options, label)
         else:
             aliases |= _aliases(table, found, body, probe)
-    return Contents(_with_aliases(table, aliases) if aliases else table, metadata, origin, nesting)
+    return Contents(table.with_aliases(aliases) if aliases else table, metadata, origin, nesting)
 
 
 def _check_records(fields: dict[str, str], recorded: object, options: Options, label: str) -> None:
@@ -79,20 +77,8 @@ def _aliases(table: Table, found: header.Header, body: object, probe: Probe) -> 
     }
 
 
-def _with_aliases(table: Table, aliases: dict[str, Alias]) -> Table:
-    columns = table.take([table.rows[alias.target] for alias in aliases.values()]).columns
-    for row, (name, (_, view)) in enumerate(aliases.items()):
-        columns.names[row] = columns.source_names[row] = name
-        if view is not None:
-            base = columns.items[row].stored(columns.offsets[row], columns.specs[row])
-            columns.items[row] = base.recorded_view(view)
-            columns.specs[row] = columns.items[row].spec
-    pairs: Iterable[tuple[Any, Any]] = zip(table.columns, columns, strict=True)
-    return Table(Columns._make([stored + aliased for stored, aliased in pairs]))
-
-
 def _add_checksums(
-    table: Table, found: header.Header, digests: dict[str, str], verify: bool, label: str
+    file: FileData, found: header.Header, digests: dict[str, str], verify: bool, label: str
 ) -> None:
     # Damage to a name would otherwise let its tensor pass unchecked.
     if verify and (unmatched := (digests.keys() ^ set(found.names)) - found.shared.keys()):
@@ -101,6 +87,6 @@ def _add_checksums(
             f"{listed(sorted(unmatched))}. The header is damaged, or another library changed the "
             "tensors and kept the metadata."
         )
-    for name, spec, store, offset, _ in zip(*table.columns, strict=True):
+    for name, spec, offset in zip(found.names, found.specs, found.begins, strict=True):
         if name in digests:
-            store.checksums[offset, spec.nbytes] = name, digests[name]
+            file.record_checksum(name, offset, spec.nbytes, digests[name])

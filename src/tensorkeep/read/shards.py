@@ -93,7 +93,7 @@ def _joined(
     parts = [shard.table for shard in shards]
     unlisted: set[str] = set()
     if any(
-        names != part.columns.names and sorted(names) != sorted(part)
+        names != part.names and sorted(names) != sorted(part)
         for names, part in zip(listing.values(), parts, strict=True)
     ):
         parts, unlisted, disputed = without_stale(parts, listing, strict, source.label)

@@ -1,14 +1,14 @@
-"""`Table`: names, and for each a tensor. It is held as columns, and makes entries on demand.
+"""`Table`: an immutable, ordered mapping from names to lazy tensors.
 
-The contract:
+A Python object for each tensor would cost more than a whole load. So a table is held as columns,
+in which a tensor of a safetensors file is only a `FileData` and an offset, and it makes a `Tensor`
+when one is asked for. The columns are private to this package. Others use:
 
-    columns                the names, and what each stands for
-    take(rows, names)      some rows, perhaps under new names
-    join(tables)           the rows of all, whose names must differ
-    replace(changes)       a few names changed, at the cost of a few names
-
-A table is immutable. An object for each tensor would cost more than a whole load, so a tensor of a
-safetensors file stays a `FileData` and an offset through all of these.
+    names, specs, source_names   a list of each, in the rows' order
+    table[name], tensor_at(row)  one entry, or one tensor
+    take(rows, names)            some rows, perhaps under new names
+    join(tables)                 the rows of all, whose names must differ
+    replace(changes)             a few names changed, at the cost of a few names
 """
 
 from __future__ import annotations
@@ -17,13 +17,16 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import chain
-from operator import add, attrgetter, iadd
+from operator import add, attrgetter, iadd, or_
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorkeep import threads
 from tensorkeep.errors import quoted, suggestion
+from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.dtypes import Array, Shape, Spec
+from tensorkeep.format.records import Alias
 from tensorkeep.storage.source import Source
 from tensorkeep.tensor.base import Tensor, graph_of
 from tensorkeep.tensor.checksum import Checksum
@@ -67,6 +70,9 @@ class FileData:
         self.copy = self.verify = False
         # By offset and size: the name and digest, and from their first use the Checksum.
         self.checksums: dict[tuple[int, int], Any] = {}
+
+    def record_checksum(self, name: str, offset: int, size: int, digest: str) -> None:
+        self.checksums[offset, size] = name, digest
 
     def guarded(self, copy: bool, verify: bool) -> FileData:
         data = FileData(self.source, self.start)
@@ -132,6 +138,45 @@ class Table(Entries):
     @staticmethod
     def of_tensors(tensors: Mapping[str, Tensor]) -> Table:
         return _of_rows([(name, tensor.spec, tensor, 0, name) for name, tensor in tensors.items()])
+
+    @staticmethod
+    def of_items(names: list[str], specs: list[Spec], items: list[Any]) -> Table:
+        """Each item is a `Tensor`, or a native-order numpy array, which then needs no object."""
+        return Table(Columns(names, specs, items, [0] * len(names), names))
+
+    @staticmethod
+    def of_file(
+        data: FileData, names: list[str], specs: list[Spec], offsets: list[int], is_untied: bool
+    ) -> Table:
+        return Table(Columns(names, specs, [data] * len(names), offsets, names), is_untied)
+
+    def with_aliases(self, aliases: Mapping[str, Alias]) -> Table:
+        """One file's table, with a row at the end for each alias that its record names."""
+        columns = self.take([self.rows[alias.target] for alias in aliases.values()]).columns
+        for row, (name, (_, view)) in enumerate(aliases.items()):
+            columns.names[row] = columns.source_names[row] = name
+            if view is not None:
+                base = columns.items[row].stored(columns.offsets[row], columns.specs[row])
+                columns.items[row] = base.recorded_view(view)
+                columns.specs[row] = columns.items[row].spec
+        return Table(Columns._make(map(add, self.columns, columns)))
+
+    @property
+    def names(self) -> list[str]:
+        return self.columns.names
+
+    @property
+    def specs(self) -> list[Spec]:
+        return self.columns.specs
+
+    @property
+    def source_names(self) -> list[str]:
+        return self.columns.source_names
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that a file would store for all the rows."""
+        return sum(map(NBYTES, self.columns.specs))
 
     @property
     def rows(self) -> dict[str, int]:
@@ -226,12 +271,12 @@ class Table(Entries):
         return Table(self.columns._replace(items=items), self.is_untied)
 
     def needs(self) -> int:
-        """What reading any of it may ask of the threads."""
+        """The needs of all the rows together."""
         items = self.columns.items
-        found = 0
-        for item in dict(zip(map(id, items), items, strict=True)).values():
-            found |= getattr(item.source if type(item) is FileData else item, "needs", 0)
-        return found
+        return reduce(or_, map(_needs, dict(zip(map(id, items), items, strict=True)).values()), 0)
+
+    def needs_by_row(self) -> list[int]:
+        return list(map(_needs, self.columns.items))
 
     def keys_by_row(self) -> list[Hashable]:
         return [
@@ -330,6 +375,12 @@ class _Edited(Table):
         ranked += [edit for edit in edits.values() if edit]
         ranked.sort(key=lambda pair: pair[0])
         return _of_rows([row for _, row in ranked]).columns
+
+
+def _needs(item: Item) -> int:
+    if isinstance(item, np.ndarray):
+        return threads.CALLERS_MEMORY
+    return item.source.needs if isinstance(item, FileData) else item.needs
 
 
 def _of_rows(rows: Sequence[Row]) -> Table:

@@ -30,12 +30,12 @@ def overwrite(
     """`homes` has the file that counts for each name of the checkpoint."""
     shared = {*aliases, *aliases.values()}
     names: dict[str, set[str]] = {}  # by file
-    for name, spec in zip(new, new.columns.specs, strict=True):
+    for name, spec in zip(new, new.specs, strict=True):
         _check(name, spec, homes.get(name), name in shared)
         names.setdefault(homes[name].name, set()).add(name)
     files = [homes[min(own)] for _, own in sorted(names.items())]
     hashed = any(records.CHECKSUMS in file.metadata for file in files)
-    *starts, total = accumulate(map(NBYTES, new.columns.specs), initial=0)
+    *starts, total = accumulate(map(NBYTES, new.specs), initial=0)
     folder = files[0].location.parent().path if files else None
     # The values may be views of the very bytes that they replace, so all are read first. Progress
     # is for that part: a callback that raised later would leave the file half written.

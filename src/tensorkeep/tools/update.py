@@ -168,7 +168,7 @@ class _Change:
             if name not in aliases:
                 rows[self.homes[name].name if name in self.homes else None].append(row)
         tables = {file.name: table.take(rows[file.name]) for file in touched}
-        used = sum(map(NBYTES, tables[host.name].columns.specs)) if host else 0
+        used = tables[host.name].nbytes if host else 0
         more = cut_shards(table.take(rows[None]), limit, used)
         if host:
             tables[host.name] = Table.join([tables[host.name], more.pop(0)])
@@ -213,7 +213,7 @@ class _Change:
     ) -> tuple[list[str], int]:
         head, settings = self._saved.head, self._settings
         stored = {
-            name: dict(zip(plan.table, plan.table.columns.specs, strict=True))
+            name: dict(zip(plan.table, plan.table.specs, strict=True))
             for name, plan in plans.items()
         }
         for file in spare:

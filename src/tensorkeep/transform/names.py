@@ -26,7 +26,7 @@ def renamed(table: Table, names: list[str]) -> Table:
     """The table under new names, none of which may repeat."""
     if len(set(names)) < len(names):
         firsts: dict[str, str] = {}
-        for name, source_name in zip(names, table.columns.source_names, strict=True):
+        for name, source_name in zip(names, table.source_names, strict=True):
             if name in firsts:
                 raise collision(name, firsts[name], source_name)
             firsts[name] = source_name
@@ -40,7 +40,7 @@ def select(
     where: Choice,
 ) -> Contents:
     table = contents.table
-    names = table.columns.names
+    names = table.names
     keep = _matching(names, include, exclude)
     if where is not None:
         keep &= np.fromiter(map(set(chosen(table, where)).__contains__, names), bool, len(names))
@@ -76,7 +76,7 @@ def matches_nothing(contents: Contents, pattern: re.Pattern[str]) -> bool:
 def rename_by(contents: Contents, rules: Iterable[Rule], strict: bool) -> Contents:
     """Check each rule against the names that it will meet, and run the callables."""
     renamings: list[Renaming] = []
-    names = contents.table.columns.names
+    names = contents.table.names
 
     def plain() -> list[str]:
         return reduce(_after, renamings, plain_names(contents.trees))

@@ -192,10 +192,10 @@ class BackgroundSaver:
                 check([c for own in tensors for c in required_checksums(own, every=True)])
             with sharing(file.results):
                 transfer(table, IntoSink(MemorySink(part), 0))
-            offsets = list(accumulate(map(NBYTES, table.columns.specs), initial=0))[:-1]
+            offsets = list(accumulate(map(NBYTES, table.specs), initial=0))[:-1]
             # A source for each file, since an executor pickles it into that file's task.
-            stores = [FileData(Buffer(part, "view"), 0)] * len(table)
-            file.table = Table(table.columns._replace(items=stores, offsets=offsets))
+            data = FileData(Buffer(part, "view"), 0)
+            file.table = Table.of_file(data, table.names, table.specs, offsets, False)
             start += file.data_size
         return memory
 

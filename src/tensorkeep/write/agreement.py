@@ -50,18 +50,17 @@ def digests(table: Table) -> dict[str, str]:
 
 def function_rows(file: FilePlan) -> list[int]:
     """The rows that a caller's function makes."""
-    needs = [getattr(item, "needs", 0) for item in file.table.columns.items]
-    return [row for row, own in enumerate(needs) if own & threads.USER_CODE]
+    return [row for row, own in enumerate(file.table.needs_by_row()) if own & threads.USER_CODE]
 
 
 def summary(files: list[FilePlan], numbers: Mapping[Any, int]) -> Summary:
-    """`numbers` has the source of each DTensor. No caller's function is run."""
+    """`numbers` has the tensor that stands for each DTensor. No caller's function is run."""
     tensors: dict[str, Any] = {}
     rest = sha256()
     for file in files:
         rest.update(file.header)
-        names, specs, items = file.table.columns[:3]
-        found = [numbers.get(getattr(item, "source", None)) for item in items]
+        names, specs = file.table.names, file.table.specs
+        found = [numbers.get(file.table.tensor_at(row)) for row in range(len(names))]
         plain = {row for row, number in enumerate(found) if number is None}
         hashed = digests(file.table.take(sorted(plain.difference(function_rows(file)))))
         for name, spec, number in zip(names, specs, found, strict=True):

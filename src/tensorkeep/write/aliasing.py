@@ -25,7 +25,7 @@ def find_aliases(table: Table, dedup: Dedup) -> dict[str, Alias]:
 
 def aliases_as_they_are(table: Table, stored: Container[str]) -> dict[str, Alias]:
     """The ties, and the recorded views whose base is left, except for the names in `stored`."""
-    names = table.columns.names
+    names = table.names
     table = table.take(sorted(range(len(names)), key=lambda row: names[row] not in stored))
     aliases = {}
     for name, target in table.aliases().items():
@@ -48,7 +48,7 @@ class _Region(NamedTuple):
 
 def _views(table: Table, ties: dict[str, str]) -> dict[str, Alias]:
     groups: dict[Hashable, list[_Region]] = {}
-    for row, (name, spec) in enumerate(zip(table, table.columns.specs, strict=True)):
+    for row, (name, spec) in enumerate(zip(table, table.specs, strict=True)):
         footprint = table.tensor_at(row).footprint() if spec.size and name not in ties else None
         if footprint is None:
             continue

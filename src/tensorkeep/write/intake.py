@@ -16,7 +16,7 @@ from tensorkeep.format.dtypes import Array, Shape, Spec
 from tensorkeep.produced import as_item, as_items, not_a_name
 from tensorkeep.tensor.base import Tensor, readable
 from tensorkeep.tensor.stored import InMemory
-from tensorkeep.tensor.table import Columns, Table
+from tensorkeep.tensor.table import Table
 
 _KIND = attrgetter("dtype", "shape")
 
@@ -29,7 +29,7 @@ class _SpecsByKind(dict[tuple[Any, Shape], Spec]):
 
 def take_in(tensors: Any) -> Table:
     table = contents_of(tensors).table if is_checkpoint(tensors) else _of_mapping(tensors)
-    names, specs = table.columns[:2]
+    names, specs = table.names, table.specs
     check_names(names)
     for spec in set(specs):
         if spec.element.bits < 8:
@@ -64,12 +64,12 @@ def _of_mapping(tensors: Any) -> Table:
         # The fast path: a native-order array stays as it is, which saves an object for each.
         try:
             found = list(map(specs.__getitem__, map(_KIND, items)))
-            return Table(Columns(names, found, items, [0] * len(names), names))
+            return Table.of_items(names, found, items)
         except KeyError:
             pass
     items = as_items(names, items, _item)
     found = [item.spec if isinstance(item, Tensor) else specs[_KIND(item)] for item in items]
-    return Table(Columns(names, found, items, [0] * len(names), names))
+    return Table.of_items(names, found, items)
 
 
 def _item(value: Any, name: str) -> Array | Tensor:

@@ -31,7 +31,7 @@ class FilePlan:
     def __init__(
         self, table: Table, metadata: dict[str, str] | None, checksums: bool = False
     ) -> None:
-        names, specs = table.columns[:2]
+        names, specs = table.names, table.specs
         rows = list(range(len(names)))
         order = sorted(rows, key=names.__getitem__)
         if len({spec.element for spec in set(specs)}) > 1:
@@ -46,7 +46,7 @@ class FilePlan:
 
     def header_with(self, digests: list[str]) -> bytes:
         metadata = self.metadata
-        names, specs = self.table.columns[:2]
+        names, specs = self.table.names, self.table.specs
         if self.checksums:
             metadata = records.with_checksums(
                 metadata or {}, dict(zip(names, digests, strict=True))
@@ -126,7 +126,7 @@ def cut_shards(table: Table, shard_size: int, used: int = 0) -> list[Table]:
     The first shard holds `used` bytes already.
     """
     shards: list[list[int]] = [[]]
-    for row, spec in enumerate(table.columns.specs):
+    for row, spec in enumerate(table.specs):
         if (shards[-1] or used) and used + spec.nbytes > shard_size:
             shards.append([])
             used = 0

@@ -105,6 +105,8 @@ class _Distributed(Source):
         self.piece = FRAMEWORK.download(piece, name) if holds else None
         self._is_replicated = any(placement.is_replicate() for placement in value.placements)
         self.senders: dict[int, pieces.Box] = {}  # by rank, one for each box
+        self.tensor = Stored(self, 0, self.spec)
+        self.tensor.is_from_torch = True
         self._rounds = rounds
         self._number = len(rounds.sources)
         rounds.sources.append(self)
@@ -158,7 +160,7 @@ class _Rounds:
         self._failure: BaseException | None = None  # of serving another rank
 
     def numbers(self) -> dict[Any, int]:
-        return {source: number for number, source in enumerate(self.sources)}
+        return {source.tensor: number for number, source in enumerate(self.sources)}
 
     def serve_after(self, write: Callable[[], object]) -> None:
         nothing = np.empty(0, np.uint8)
@@ -289,7 +291,7 @@ def _write_share(
             table, rows = file.table, agreement.function_rows(file)
             if i in own:
                 digests = write_staged(file, staged[i], settings.durable, meter, bool(rows))
-                made.update({table.columns.names[row]: digests[row] for row in rows})
+                made.update({table.names[row]: digests[row] for row in rows})
             else:
                 with sharing(file.results):
                     made.update(agreement.digests(table.take(rows)))
@@ -312,8 +314,6 @@ def _with_sources(tensors: Any, rounds: _Rounds) -> Any:
         if isinstance(value, torch.Tensor) and is_distributed(value):
             key = FRAMEWORK.identity(value)
             if key not in made:
-                source = _Distributed(rounds, value, name)
-                made[key] = Stored(source, 0, source.spec)
-                made[key].is_from_torch = True
+                made[key] = _Distributed(rounds, value, name).tensor
             result[name] = made[key]
     return result

@@ -136,7 +136,7 @@ class Writer:
 
     def _spool_block(self, name: str, value: Any, are_rows: bool) -> None:
         table = take_in({name: value})
-        [spec] = table.columns.specs
+        [spec] = table.specs
         blocks = self._blocks.get(name, [])
         last = blocks[-1][1] if blocks else spec
         if are_rows and not (spec.shape and last.shape):
