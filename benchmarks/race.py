@@ -3,6 +3,8 @@
 import argparse
 import compileall
 import os
+import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -70,6 +72,32 @@ def race(case, folder, rounds):
     return ratio
 
 
+def compare(case, folder, rounds, sources):
+    """Our side alone, on two versions of the source: old, new, new, old, each in a new process."""
+    path, times = made(folder, case.data, DATA[case.data]), [[], []]
+    rounds = max(1, min(rounds, case.most_rounds) // 2)
+    for side in (0, 1, 1, 0):
+        job = PRELUDE + case.setup, [case.ours], path, rounds, case.cold, case.repeat, sources[side]
+        times[side] += measure(*job)[0][0]
+    ratio = median(times[1]) / median(times[0])
+    print(f"| {case.title} | {' | '.join(map(summary, times))} | {ratio:.2f} |", flush=True)
+
+
+def against(commit, names, folder, rounds):
+    root = Path(__file__).parents[1]
+    subprocess.run(
+        ["git", "-C", root, "archive", "-o", folder / "old.tar", commit, "src"], check=True
+    )
+    subprocess.run(["tar", "-xf", "old.tar"], cwd=folder, check=True)
+    sources = [folder / "src", shutil.copytree(root / "src", folder / "new")]
+    print(f"| Work | {commit} | Now | Times as long |\n|---|--:|--:|--:|")
+    done = set()
+    for case in [CASES[name] for name in names if name in CASES]:
+        if (work := (case.data, case.ours, case.cold)) not in done:  # some have several peers
+            done.add(work)
+            compare(case, folder, rounds, sources)
+
+
 def scaling(folder):
     print("\n| Tensors | Open and list, each | Load, each | Save, each |\n|--:|--:|--:|--:|")
     for count in (10_000, 100_000, 1_000_000):
@@ -113,8 +141,12 @@ def main():
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--folder", help="where to put about 15 GiB of files")
     parser.add_argument("--chart", help="write an SVG chart here")
+    parser.add_argument("--against", metavar="COMMIT", help="race that commit, and not the peers")
     args = parser.parse_args()
     names = args.names or [*CASES, "scaling", "import"]
+    if args.against:
+        with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+            return against(args.against, names, Path(folder), args.rounds)
     print("| Work | Against | Ours | Theirs | Floor | Times faster | Peak MiB, ours / theirs |")
     print("|---|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:

@@ -17,8 +17,12 @@ def run_python(code, *arguments):
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def measure(setup, statements, path, rounds, cold=False, repeat=1):
-    """For each statement: its seconds in each round, and how many MiB it made resident."""
+def measure(setup, statements, path, rounds, cold=False, repeat=1, source=None):
+    """For each statement: its seconds in each round, and how many MiB it made resident.
+
+    `source` is a folder to import tensorkeep from.
+    """
+    setup = f"import sys; sys.path.insert(0, {str(source)!r})\n{setup}" if source else setup
     job = json.dumps([setup, statements, str(path), rounds, cold, repeat])
     done = subprocess.run([sys.executable, __file__, job], stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout.splitlines()[-1])

@@ -1,18 +1,22 @@
 """The manual's examples run, and it names everything that is public."""
 
+import doctest
 import inspect
 import re
 import runpy
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tensorkeep as tk
 from tensorkeep.cli import main
+from tensorkeep.tensor.transfer.jobs import Cutter
+from tensorkeep.write.intake import take_in
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
 
 
 def text_of(page):
@@ -72,21 +76,61 @@ def test_every_flag_is_in_the_manual(command, capsys):
     assert flags and flags <= set(re.findall(r"--[a-z-]+", text_of("docs/cli.md")))
 
 
-def test_every_name_and_argument_is_in_the_reference():
-    text = text_of("docs/api.md")
-    public = {name: getattr(tk, name) for name in tk.__all__}
-    public |= {
-        name: member
-        for name, member in vars(tk.Checkpoint).items()
-        if name[0] != "_" and name != "get"
-    }
-    for name, member in public.items():
-        assert f"`{name}" in text
-        if inspect.isfunction(member) or name in ("Lazy", "Writer"):
-            written = re.search(rf"`{name}\(([^`]*)", text)[1]
-            assert all(p in written for p in inspect.signature(member).parameters if p != "self"), (
-                name
-            )
+PUBLIC = {name: getattr(tk, name) for name in tk.__all__ if name != "adapters"}
+PUBLIC |= {f"adapters.{name}": getattr(tk.adapters, name) for name in tk.adapters.__all__}
+MEMBERS = {
+    f"{owner}.{name}": member
+    for owner, kind in PUBLIC.items()
+    for name, member in (vars(kind).items() if inspect.isclass(kind) else ())
+    if name[0] != "_" and (inspect.isfunction(member) or isinstance(member, property))
+}
+EXAMPLES = {name: own for name, own in (PUBLIC | MEMBERS).items() if ">>>" in (own.__doc__ or "")}
+
+
+@pytest.mark.parametrize("name", PUBLIC | MEMBERS)
+def test_every_name_and_argument_is_documented(name):
+    member = (PUBLIC | MEMBERS)[name]
+    text, short = inspect.getdoc(member), name.rpartition(".")[2]
+    pages = "".join(map(text_of, (ROOT / "docs" / "reference").glob("*.md")))
+    assert text and re.search(rf"^#+ (\*\w+\* )?{short}\b", pages, re.MULTILINE)
+    assert name in MEMBERS or f"`{name}`" in text_of("docs/api.md")
+    if name != "Checkpoint.get" and (inspect.isfunction(member) or name in ("Lazy", "Writer")):
+        entries = re.findall(r"^([*\w, ]+)(?: : .*)?\n    \S", text, re.MULTILINE)
+        arguments = inspect.signature(member).parameters.keys() - {"self"}
+        assert arguments <= set(re.findall(r"\w+", " ".join(entries)))
+        assert not arguments or "Raises\n---" in text
+        assert (
+            not arguments
+            or name in EXAMPLES
+            or name.partition(".")[0] in ("Writer", "BackgroundSaver")
+        )
+
+
+def run_example(name):
+    test = doctest.DocTestParser().get_doctest(
+        inspect.getdoc(EXAMPLES[name]), {"np": np, "tk": tk}, name, None, 0
+    )
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted and not failed
+
+
+WITH_TORCH = [name for name, own in EXAMPLES.items() if "import torch" in own.__doc__]
+
+
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if name not in WITH_TORCH])
+def test_a_docstrings_example_runs(name):
+    run_example(name)
+
+
+@pytest.mark.parametrize("name", WITH_TORCH)
+def test_a_docstrings_example_runs_with_torch(name, torch):
+    run_example(name)
+
+
+def test_the_architectures_example_makes_the_jobs_that_it_says():
+    tensors = {"bias": np.ones(1024, "f4"), "weight": np.ones((2560, 1024), "f4")}
+    jobs = Cutter(take_in(tk.open(tk.dumps(tensors)).cast("bf16")), True).jobs
+    assert [job.size // 2048 for job in jobs] == [1, 1024, 1024, 512]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -67,11 +67,37 @@ _Rules = list[tuple[re.Pattern[str], str]]
 def layout(
     source: LayoutName, target: LayoutName, kinds: Mapping[Any, str] | None = None
 ) -> Callable[[Checkpoint[Any]], Checkpoint[Any]]:
-    """An adapter from one framework's names and axes to another's.
+    """Make an adapter from one framework's names and axis orders to another's.
 
-    source, target: "pytorch", "flax", "keras" or "burn".
-    kinds: a regular expression on the module's path -> "linear", "embedding", "conv",
-        "conv_transpose", "norm" or "keep". The first that matches counts.
+    docs/converting.md has the table of what each kind of module becomes. Tensors that are no
+    module's weight, such as `pos_embed`, pass unchanged. `num_batches_tracked` is dropped on the
+    way out of PyTorch.
+
+    Parameters
+    ----------
+    source, target : {"pytorch", "flax", "keras", "burn"}
+        The layouts to convert between.
+    kinds : dict, optional
+        Maps a pattern on a module's path, which is a name without its last part, to "linear",
+        "embedding", "conv", "conv_transpose", "norm" or "keep". The first match counts. A module
+        with a 1-D weight and no rule is a "norm".
+
+    Returns
+    -------
+    callable
+        An adapter for `Checkpoint.adapt`.
+
+    Raises
+    ------
+    ValueError
+        When it is applied, if no rule covers a weight of two or more dimensions. A shape cannot
+        tell a linear layer from an embedding. The message lists them all.
+
+    Examples
+    --------
+    >>> to_flax = tk.adapters.layout("pytorch", "flax", {"fc": "linear"})
+    >>> tk.open({"fc.weight": np.ones((2, 3))}).adapt(to_flax).infos["fc.kernel"].shape
+    (3, 2)
     """
     for framework in (source, target):
         if framework not in _FRAMEWORKS:
@@ -86,10 +112,37 @@ def layout(
 
 
 def lora(source: Openable, *, scale: float = 1.0) -> Callable[[Checkpoint[Any]], Checkpoint[Any]]:
-    """An adapter that merges a LoRA into the weights that it was trained on.
+    """Make an adapter that merges a LoRA into the weights that it was trained on.
 
-    source: a peft folder, or a kohya or diffusers file.
-    scale: multiplies the update, on top of the adapter's own alpha.
+    It covers rsLoRA, rank and alpha patterns, DoRA, `fan_in_fan_out`, convolutions, embeddings and
+    `modules_to_save`. Merging into one name of a tie unties it, with a warning.
+
+    Parameters
+    ----------
+    source : source
+        A peft folder, or a kohya or diffusers file.
+    scale : float
+        Multiplies the update, on top of the adapter's own alpha.
+
+    Returns
+    -------
+    callable
+        An adapter for `Checkpoint.adapt`.
+
+    Raises
+    ------
+    UnsupportedError
+        If it is another kind of adapter than LoRA, or presumes an altered base.
+    ValueError
+        When it is applied, if the base is quantised, or a tensor of the adapter has no place in it.
+        The message lists those.
+
+    Examples
+    --------
+    >>> factors = {"fc.lora_A.weight": np.ones((1, 2)), "fc.lora_B.weight": np.ones((1, 1))}
+    >>> base = tk.open({"fc.weight": np.zeros((1, 2))})
+    >>> base.adapt(tk.adapters.lora(factors, scale=0.5))["fc.weight"].tolist()
+    [[0.5, 0.5]]
     """
     if not math.isfinite(scale):
         raise ValueError(f"scale must be a finite number, not {scale}.")
@@ -118,7 +171,32 @@ def _merged(
 
 
 def kinds_of(torch_module: Any) -> dict[str, str]:
-    """`kinds` for `layout`, from the names of a live module's classes and their bases."""
+    """Work out the `kinds` of `layout` from a live torch module.
+
+    It goes by the names of the submodules' classes and their bases, and leaves out what it does not
+    know, such as attention and recurrent layers.
+
+    Parameters
+    ----------
+    torch_module : torch.nn.Module
+        The model.
+
+    Returns
+    -------
+    dict
+        A pattern for each submodule, and its kind.
+
+    Raises
+    ------
+    AttributeError
+        If it is not a torch module.
+
+    Examples
+    --------
+    >>> import torch
+    >>> tk.adapters.kinds_of(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2)))
+    {'^0$': 'linear', '^1$': 'norm'}
+    """
     kinds = {}
     for path, module in torch_module.named_modules(remove_duplicate=False):
         classes = [base.__name__ for base in type(module).__mro__]

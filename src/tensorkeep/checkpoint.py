@@ -58,7 +58,18 @@ _PLAIN = Delivery()
 
 
 class Sliced(Generic[T]):
-    """Index this to read part of a tensor."""
+    """A tensor that reads only the part that is indexed. `Checkpoint.sliced` returns one.
+
+    It takes numpy's basic indexing, or a list of rows on the first axis. It also reads small gaps,
+    where that costs less than skipping them.
+
+    Attributes
+    ----------
+    dtype : numpy.dtype
+        The whole tensor's dtype.
+    shape : tuple of int
+        The whole tensor's shape.
+    """
 
     def __init__(self, tensor: Tensor, name: str, delivery: Delivery) -> None:
         self._tensor = tensor
@@ -73,10 +84,34 @@ class Sliced(Generic[T]):
 
 
 class Checkpoint(Mapping[str, T]):
-    """Tensors by name, from `tensorkeep.open`.
+    """A mapping from names to lazily read tensors. `open` returns one.
 
-    Each transform returns a new Checkpoint and reads no data. Patterns are regular expressions,
-    matched with `re.search`; `where` is a pattern or a callable `(name, info) -> bool`.
+    It is thread-safe, and a context manager. Its set of names never changes: each transform returns
+    a new Checkpoint. Values can change only if you edit them, which "writable" mode and torch
+    tensors allow; later reads of that Checkpoint then show the edit, and the file stays as it is.
+
+    A file's stored names come first, in file order, and then its aliases. `in`, `len`, `repr` and
+    `infos` read no data, and `==` compares identity. F4 and F6 tensors are read as copies, with one
+    byte for each value.
+
+    Notes
+    -----
+    Transforms are lazy: tensors are read when the result is loaded or saved. Only `dequantize` and
+    a LoRA read anything at once, namely the small tensors that describe a weight. Patterns are
+    regular expressions, matched with `re.search`. The plain values of a saved tree stay with its
+    tensors.
+
+    A Checkpoint of files pickles as their paths, sizes and times, and its transforms, for another
+    process that runs the same release. Unpickling raises `Error` if a file has changed. `map` and
+    `Lazy` pickle if their function does. One that reads a file object, or whose "writable" views
+    were edited, refuses to pickle. `storage_options` travel in the pickle, credentials included.
+
+    Examples
+    --------
+    >>> ckpt = tk.open({"fc.weight": np.ones((2, 3), "float32")})
+    >>> half = ckpt.rename(("^fc", "head")).cast("float16")
+    >>> list(half), half["head.weight"].dtype.name
+    (['head.weight'], 'float16')
     """
 
     def __init__(self, contents: Contents, delivery: Delivery = _PLAIN) -> None:
@@ -116,6 +151,7 @@ class Checkpoint(Mapping[str, T]):
         return id(self)
 
     def get(self, name: str, default: Any = None) -> Any:
+        """The tensor `name`, or `default` if there is none."""
         return self[name] if name in self._table else default
 
     def __repr__(self) -> str:
@@ -140,39 +176,107 @@ class Checkpoint(Mapping[str, T]):
         self.close()
 
     def close(self) -> None:
-        """Drop this object's references. Arrays and derived checkpoints stay valid."""
+        """Drop this object's references to its files. Arrays and derived checkpoints stay valid."""
         self._contents = self._aliases = None
 
     @property
     def metadata(self) -> Mapping[str, str]:
-        """The user's metadata, without the library's records."""
+        """The user's metadata, as a read-only dict. The library's own records are not in it."""
         return _ReadOnly(contents_of(self).metadata)
 
     @property
     def aliases(self) -> Mapping[str, str]:
-        """Name -> the stored tensor whose bytes it shares."""
+        """A read-only dict from each alias to the stored tensor whose bytes it shares."""
         if self._aliases is None:
             self._aliases = _ReadOnly(self._table.aliases())
         return self._aliases
 
     @property
     def infos(self) -> Mapping[str, TensorInfo]:
-        """Name -> dtype, shape and size. Reads no data."""
+        """A mapping from each name to its `TensorInfo`. It reads no data."""
         return _Infos(self._table)
 
     def sliced(self, name: str) -> Sliced[T]:
-        """`ckpt.sliced(name)[2:4]` reads only that part. It takes basic indexing, or rows."""
+        """Get an object that reads part of a tensor when it is indexed.
+
+        Parameters
+        ----------
+        name : str
+            The tensor's name.
+
+        Returns
+        -------
+        Sliced
+            It takes numpy's basic indexing, or a list of rows.
+
+        Raises
+        ------
+        KeyError
+            If there is no such tensor.
+
+        Examples
+        --------
+        >>> ckpt = tk.open(tk.dumps({"w": np.arange(6).reshape(3, 2)}))
+        >>> ckpt.sliced("w")[1:, 0].tolist(), ckpt.sliced("w")[[2, 0]].tolist()
+        ([2, 4], [[4, 5], [0, 1]])
+        """
         return Sliced(self._tensor(name), name, self._delivery)
 
     def raw(self, name: str) -> memoryview:
-        """The tensor's bytes as a safetensors file stores them."""
+        """Get a tensor's bytes as a safetensors file stores them.
+
+        Parameters
+        ----------
+        name : str
+            The tensor's name.
+
+        Returns
+        -------
+        memoryview
+            Little-endian bytes in C order, with F4 and F6 packed.
+
+        Raises
+        ------
+        KeyError
+            If there is no such tensor.
+
+        Examples
+        --------
+        >>> list(tk.open({"w": np.array([1, 2], "int16")}).raw("w"))
+        [1, 0, 2, 0]
+        """
         with threads.capped(self._delivery.threads):
             return loading.read_bytes(self._tensor(name)).data
 
     def select(
         self, *patterns: Pattern, exclude: Pattern | Iterable[Pattern] = (), where: Where = None
     ) -> Checkpoint[T]:
-        """Keep the names that match any of `patterns` and `where`, and none of `exclude`."""
+        """Keep some tensors and leave out the others.
+
+        Patterns also pick among a tree's plain values, by their dotted names. A pattern that
+        matches nothing warns.
+
+        Parameters
+        ----------
+        *patterns : str
+            Keep the names that match any of these. With none, keep all.
+        exclude : str or list of str
+            Leave out the names that match any of these.
+        where : str or callable, optional
+            A further condition: a pattern, or a function `(name, info) -> bool`. A function runs at
+            once, and sees only tensors.
+
+        Raises
+        ------
+        ValueError
+            If a pattern is not a regular expression.
+
+        Examples
+        --------
+        >>> ckpt = tk.open({name: np.ones(1) for name in ["a.weight", "a.bias", "b.weight"]})
+        >>> list(ckpt.select("^a", exclude="bias"))
+        ['a.weight']
+        """
         excluded = (
             [exclude] if isinstance(exclude, str) or not isinstance(exclude, Iterable) else exclude
         )
@@ -185,15 +289,66 @@ class Checkpoint(Mapping[str, T]):
         return Checkpoint(naming.select(contents, lists[0], lists[1], choice), self._delivery)
 
     def rename(self, *rules: naming.Rule, strict: bool = True) -> Checkpoint[T]:
-        """Apply `(pattern, re.sub template)` pairs or functions of the name, in order."""
+        r"""Rename tensors.
+
+        Parameters
+        ----------
+        *rules : (pattern, replacement) or callable
+            Applied in order. A pair works as in `re.sub`, and also renames a tree's plain values. A
+            function maps an old name to a new one, and sees only tensors.
+        strict : bool
+            Whether a pattern that matches nothing is an error.
+
+        Raises
+        ------
+        ValueError
+            If two tensors would get one name, a replacement writes `$1` for a group, or with
+            `strict` a pattern matches nothing.
+
+        Examples
+        --------
+        >>> list(tk.open({"layers.0.w": np.ones(1)}).rename((r"layers\.(\d+)", r"block\1")))
+        ['block0.w']
+        """
         return Checkpoint(naming.rename_by(contents_of(self), rules, strict), self._delivery)
 
     def renumber(self) -> Checkpoint[T]:
-        """Close the gaps in numbered modules: layers.0, layers.2 become layers.0, layers.1."""
+        """Close the gaps in numbered modules, so that each list counts from 0.
+
+        Raises
+        ------
+        ValueError
+            If two tensors would get one name, as "01" and "1" do.
+
+        Examples
+        --------
+        >>> list(tk.open({"layers.0.w": np.ones(1), "layers.2.w": np.ones(1)}).renumber())
+        ['layers.0.w', 'layers.1.w']
+        """
         return Checkpoint(naming.renumber(contents_of(self)), self._delivery)
 
     def tie(self, name: str, target: str) -> Checkpoint[T]:
-        """Add `name` as an alias of `target`."""
+        """Add a second name for a tensor. A save stores it once.
+
+        Parameters
+        ----------
+        name : str
+            The new name.
+        target : str
+            The name of a tensor that is there.
+
+        Raises
+        ------
+        KeyError
+            If `target` is not there.
+        ValueError
+            If `name` is taken.
+
+        Examples
+        --------
+        >>> tk.open({"embed": np.ones(2)}).tie("head", "embed").aliases
+        {'head': 'embed'}
+        """
         return self._then(naming.tie, name, target)
 
     def cast(
@@ -204,7 +359,38 @@ class Checkpoint(Mapping[str, T]):
         where: Where = None,
         overflow: Literal["error", "saturate"] = "error",
     ) -> Checkpoint[T]:
-        """Convert floats, and integers. A value that does not fit raises when it is read."""
+        """Convert floats to another float type, and integers to another integer type.
+
+        Values are rounded once, to nearest even. Bool and complex tensors stay as they are, and so
+        do floats of 8 bits or fewer unless `where` picks them. On a quantised checkpoint this
+        warns, since it would round the scales.
+
+        Parameters
+        ----------
+        floats : dtype, optional
+            A dtype, its name, its safetensors code, or "bf16", "fp16", "fp32" or "fp64".
+        ints : dtype, optional
+            The same, for integers.
+        where : str or callable, optional
+            Which tensors to change: a pattern, or a function `(name, info) -> bool`, which runs at
+            once. By default, all. A pattern that matches nothing warns.
+        overflow : {"error", "saturate"}
+            What happens to a value that does not fit after rounding, or to an infinity that the new
+            type lacks. "saturate" clamps it. F8_E8M0 has no zero and no sign, so values up to 0 do
+            not fit in it.
+
+        Raises
+        ------
+        ValueError
+            When the tensor is read, if a value does not fit. A NaN that the new type lacks raises
+            even with "saturate".
+
+        Examples
+        --------
+        >>> ckpt = tk.open({"w": np.array([0.5, 1e6], "float32")})
+        >>> ckpt.cast("float16", overflow="saturate")["w"].tolist()
+        [0.5, 65504.0]
+        """
         if overflow not in ("error", "saturate"):
             raise ValueError(f"overflow must be 'error' or 'saturate', not {quoted(overflow)}.")
         if floats is None and ints is None:
@@ -218,9 +404,32 @@ class Checkpoint(Mapping[str, T]):
     def dequantize(
         self, dtype: DTypeLike = "bfloat16", *, config: Mapping[str, Any] | None = None
     ) -> Checkpoint[T]:
-        """Replace each quantised weight and its scales by one plain tensor.
+        """Replace each quantised weight, with its scales and zero points, by one plain tensor.
 
-        `config` is the contents of config.json. By default that is read from beside the source.
+        It knows FP8, compressed-tensors, MXFP4, NVFP4, GPTQ, AWQ, bitsandbytes' 4 bits and MLX;
+        docs/converting.md has the details. A checkpoint that is not quantised passes unchanged. The
+        config, and small tensors that describe a weight, are read at once.
+
+        Parameters
+        ----------
+        dtype : dtype
+            The float type of the results, of 16 bits or more.
+        config : dict, optional
+            The contents of config.json. By default that file is read from beside the source.
+
+        Raises
+        ------
+        UnsupportedError
+            If the scheme is not known, or there are quantised weights and no config.
+        FormatError
+            If the tensors do not fit the config.
+
+        Examples
+        --------
+        >>> codes = np.ones((2, 2)).astype("float8_e4m3fn")
+        >>> ckpt = tk.open({"w": codes, "w_scale": np.array(0.25, "float32")})
+        >>> ckpt.dequantize("float32", config={"quant_method": "fp8"})["w"].tolist()
+        [[0.25, 0.25], [0.25, 0.25]]
         """
         from tensorkeep.quantized import schemes
         from tensorkeep.storage.beside import read_config
@@ -235,7 +444,25 @@ class Checkpoint(Mapping[str, T]):
         return self._then(schemes.dequantize, schemes.quantization_of(config), target)
 
     def transpose(self, where: Where, axes: Iterable[int] | None = None) -> Checkpoint[T]:
-        """Reorder the axes of the chosen tensors, as `np.transpose` does."""
+        """Reorder the axes of some tensors, as `np.transpose` does.
+
+        Parameters
+        ----------
+        where : str, callable or None
+            Which tensors: a pattern, a function `(name, info) -> bool`, or None for all.
+        axes : sequence of int, optional
+            The new order. By default the axes are reversed.
+
+        Raises
+        ------
+        ValueError
+            If the pattern matches nothing, or `axes` does not fit a tensor.
+
+        Examples
+        --------
+        >>> tk.open({"w": np.ones((2, 3))}).transpose("w").infos["w"].shape
+        (3, 2)
+        """
         order = None if axes is None else tuple(axes)
         return self._then(shapes.transpose, choose(self._table, where), order)
 
@@ -248,9 +475,34 @@ class Checkpoint(Mapping[str, T]):
         shape: Iterable[int] | Callable[[Shape], Iterable[int]] | None = None,
         concurrent: bool = False,
     ) -> Checkpoint[T]:
-        """Pass each chosen tensor through `fn`. Declare `dtype` and `shape` if it changes them.
+        """Pass each tensor, whole, through a function of yours.
 
-        With `concurrent`, `fn` takes no lock, and may run on any thread beside other functions.
+        One save or load calls `fn` once for each tensor, however many names or parts use the
+        result. The calls run in file order, one at a time, under the same rules as for `Lazy`.
+
+        Parameters
+        ----------
+        fn : callable
+            Takes a numpy array, which may be read-only, and returns an array.
+        where : str or callable, optional
+            Which tensors to change: a pattern, or a function `(name, info) -> bool`, which runs at
+            once. By default, all. A pattern that matches nothing warns.
+        dtype : dtype, optional
+            The result's dtype, if `fn` changes it.
+        shape : tuple or callable, optional
+            The result's shape, or a function of the old shape, if `fn` changes it.
+        concurrent : bool
+            Let `fn` run on any thread, at the same time as other functions.
+
+        Raises
+        ------
+        ValueError
+            When the tensor is read, if `fn` returns another dtype or shape than was declared.
+
+        Examples
+        --------
+        >>> tk.open({"w": np.array([1.0, 4.0])}).map(np.sqrt)["w"].tolist()
+        [1.0, 2.0]
         """
         if not callable(fn):
             raise TypeError(f"map needs a function, not {quoted(fn)}.")
@@ -262,16 +514,79 @@ class Checkpoint(Mapping[str, T]):
     def split(
         self, name: str, into: Iterable[str] | Mapping[str, int], *, axis: int = 0
     ) -> Checkpoint[T]:
-        """Replace a tensor by its parts: `into` names equal parts, or maps names to sizes."""
+        """Replace one tensor by its parts along an axis.
+
+        Parameters
+        ----------
+        name : str
+            The tensor to cut.
+        into : list of str, or dict
+            The names of equal parts, or a dict from each name to its length.
+        axis : int
+            The axis to cut along.
+
+        Raises
+        ------
+        KeyError
+            If there is no such tensor.
+        ValueError
+            If the lengths do not add up, or a new name is taken.
+
+        Examples
+        --------
+        >>> parts = tk.open({"qkv": np.arange(4)}).split("qkv", {"q": 2, "k": 1, "v": 1})
+        >>> parts["q"].tolist(), parts["v"].tolist()
+        ([0, 1], [3])
+        """
         parts = dict(into) if isinstance(into, Mapping) else _names(into)
         return self._then(shapes.split, name, parts, axis)
 
     def concat(self, names: Iterable[str], into: str, *, axis: int = 0) -> Checkpoint[T]:
-        """Replace tensors by one that joins them along `axis`."""
+        """Replace several tensors by one that joins them along an axis.
+
+        Parameters
+        ----------
+        names : list of str
+            The tensors to join, in order.
+        into : str
+            The result's name.
+        axis : int
+            The axis to join along.
+
+        Raises
+        ------
+        KeyError
+            If a tensor is not there.
+        ValueError
+            If they differ in dtype or on another axis, or the new name is taken.
+
+        Examples
+        --------
+        >>> tk.open({"q": np.arange(2), "k": np.arange(1)}).concat(["q", "k"], "qk")["qk"].tolist()
+        [0, 1, 0]
+        """
         return self._then(shapes.concat, _names(names), into, axis)
 
     def adapt(self, *adapters: Callable[[Checkpoint[Any]], Checkpoint[Any]]) -> Checkpoint[T]:
-        """Apply each adapter in turn. An adapter is any callable from Checkpoint to Checkpoint."""
+        """Apply adapters, such as those of `tensorkeep.adapters`, one after another.
+
+        Parameters
+        ----------
+        *adapters : callable
+            Functions from a Checkpoint to a Checkpoint.
+
+        Raises
+        ------
+        TypeError
+            If one returns something else.
+
+        Examples
+        --------
+        >>> def to_half(ckpt):
+        ...     return ckpt.cast("float16")
+        >>> tk.open({"w": np.ones(2)}).adapt(to_half).infos["w"].code
+        'F16'
+        """
         result: Checkpoint[T] = Checkpoint(contents_of(self), self._delivery)
         for adapter in adapters:
             result = adapter(result)

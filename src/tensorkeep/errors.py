@@ -12,15 +12,15 @@ from typing import Any, Literal
 
 
 class Error(Exception):
-    """The base of every tensorkeep exception."""
+    """Base class of the library's exceptions. It is also raised if a file changes while in use."""
 
 
 class FormatError(Error, ValueError):
-    """These bytes are not a valid file."""
+    """The bytes are not a valid file, or are past a limit. This is also a `ValueError`."""
 
 
 class ChecksumError(FormatError):
-    """A tensor's bytes differ from the ones that were saved."""
+    """A tensor, a tie or a plain value differs from what was saved. This is a `FormatError`."""
 
 
 class UnsupportedError(Error):
@@ -28,7 +28,7 @@ class UnsupportedError(Error):
 
 
 class RestoreError(Error):
-    """A checkpoint does not fit a template. `report` is the `RestoreReport` that says where."""
+    """A checkpoint does not fit a template. Its `report` is the `RestoreReport` that says where."""
 
     def __init__(self, message: str, report: Any) -> None:
         super().__init__(message)

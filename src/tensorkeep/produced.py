@@ -22,10 +22,46 @@ from tensorkeep.tensor.user_code import FunctionResult, Session, Start
 
 
 class Lazy:
-    """A tensor that is made when it is saved.
+    """A tensor that your function makes when it is saved or loaded.
 
-    `produce()` returns an array of this dtype and shape, or an iterable of blocks of its rows.
-    With `concurrent`, it takes no lock, and may run on any thread beside other functions.
+    Parameters
+    ----------
+    dtype : dtype
+        The dtype that `produce` will give.
+    shape : int or tuple of int
+        The shape that it will give.
+    produce : callable
+        Takes no argument. Returns the array, or an iterable of blocks of its rows. It may reuse one
+        buffer for the blocks.
+    concurrent : bool
+        Let `produce` run on any thread, at the same time as other functions. A function that waits
+        for threads of its own, which read other `Lazy` or mapped tensors, needs this.
+
+    Raises
+    ------
+    ValueError
+        When the tensor is read, if the result has another dtype or shape. An error that `produce`
+        raises keeps its type, and gets a note that names the tensor.
+
+    Notes
+    -----
+    One save or load calls `produce` once, however many names or parts use the result, so it may be
+    random. There are three exceptions. Checksums to a stream that cannot seek take two passes. A
+    function that yields blocks is never held whole, so it runs once for each tensor that is made
+    from it, such as each part of a `split`. An executor's workers in other processes run it for
+    each shard that needs it.
+
+    Without `concurrent`, functions run in file order, in the calling thread, and one at a time in
+    the whole process. One that has waited 30 s for its turn warns.
+
+    Examples
+    --------
+    >>> def blocks():
+    ...     for i in range(3):
+    ...         yield np.full((2, 4), i, "float32")
+    >>> data = tk.dumps({"table": tk.Lazy("float32", (6, 4), blocks)})
+    >>> tk.loads(data)["table"][:, 0].tolist()
+    [0.0, 0.0, 1.0, 1.0, 2.0, 2.0]
     """
 
     def __init__(

@@ -63,23 +63,6 @@ class OpenOptions(NumpyOptions, total=False):
 
 _MODES, _FRAMEWORKS = get_args(Mode), get_args(frameworks.Name)
 _ATTEMPTS = 200
-_OPTIONS = """
-
-    source: a file, shard index or folder, by path or fsspec URL; bytes; a binary file object;
-        a Checkpoint; or a mapping of arrays.
-    mode: "view" gives read-only views of the mapped file, "writable" copy-on-write views, and
-        "copy" arrays that own their memory.
-    format: "safetensors", "pytorch" or "numpy" refuses the others. None picks by content.
-    root: a key, or a tuple of keys, that picks a part of nested state.
-    repair: also open sloppy files and indexes, as their errors say.
-    strict: False is the older spelling of `repair=True`.
-    verify: check each tensor against its recorded checksum when it is first read.
-    storage_options: passed to fsspec for a URL.
-    framework: "numpy", "torch", "jax" or "cupy". By default numpy, or a Checkpoint's own.
-    device: where that framework puts the tensors.
-    stem, variant: which of a folder's checkpoints, as in `stem.variant.safetensors`.
-    threads: the most threads that a read may use.
-    """
 
 
 @overload
@@ -106,7 +89,70 @@ def open(
     threads: int | None = None,
     repair: bool = False,
 ) -> Checkpoint[Any]:
-    """Open a checkpoint, reading only its headers."""
+    """Open a checkpoint lazily. Only its headers are read.
+
+    Parameters
+    ----------
+    source : path, URL, bytes, file object or mapping
+        The path or fsspec URL of a file, a shard index or a folder; a bytes-like object; a binary
+        file object, which is read from its first byte; a Checkpoint; or a mapping of arrays. A
+        relative path keeps the meaning that it had at this call.
+    mode : {"view", "writable", "copy"}
+        "view" gives read-only views of the memory-mapped file, "writable" copy-on-write views, and
+        "copy" arrays that own their memory. Where a file cannot be mapped, the first two give
+        copies, which are read-only for "view". torch has no read-only tensors, so there "view"
+        means "writable".
+    format : {"safetensors", "pytorch", "numpy"}, optional
+        Refuse files of the other formats. By default the content decides.
+    root : str, int or tuple, optional
+        A key, a tuple of keys or a dotted path that picks one part of a PyTorch file or a saved
+        tree.
+    strict : bool
+        False is the older spelling of `repair=True`.
+    verify : bool
+        Check each tensor against its recorded checksum when it is first read. A file with no
+        checksums is read unchecked.
+    storage_options : dict, optional
+        Passed to fsspec for a URL.
+    framework : {"numpy", "torch", "jax", "cupy"}, optional
+        The kind of tensor that reads give. The default is numpy, or a Checkpoint's own. Transforms
+        keep it.
+    device : optional
+        Where that framework puts the tensors, such as "cuda:0".
+    stem, variant : str, optional
+        Which of a folder's checkpoints to open, as in `stem.variant.safetensors`.
+    threads : int, optional
+        The most threads that a read may use. The default is one for each core, at least 4 for a
+        disk, and 16 for an object store.
+    repair : bool
+        Accept what sloppy writers leave: bytes between or after tensors, NUL padding, two names on
+        one range of bytes, and metadata that is not text. Leave out a tensor that an index lists
+        and no shard holds. Read ties and plain values that fail their checksum, with a warning.
+        Tensors that overlap or lie outside the file are never accepted.
+
+    Returns
+    -------
+    Checkpoint
+        A mapping from names to tensors, each of which is read when it is asked for.
+
+    Raises
+    ------
+    FormatError
+        If the file is not valid or is past a limit, or a folder holds several checkpoints.
+    UnsupportedError
+        If the file holds a record from a later release.
+    KeyError
+        If `root` is not in the file. The message lists the keys that are.
+    OSError
+        If the file cannot be read, or a folder holds no checkpoint.
+
+    Examples
+    --------
+    >>> _ = tk.save({"w": np.ones((2, 3), "float32")}, "model.safetensors")
+    >>> with tk.open("model.safetensors") as ckpt:
+    ...     print(list(ckpt), ckpt.infos["w"].shape, ckpt["w"].sum())
+    ['w'] (2, 3) 6.0
+    """
     if mode not in _MODES:
         raise ValueError(f"mode must be 'view', 'writable' or 'copy', not {quoted(mode)}.")
     if format is not None and format not in BY_NAME:
@@ -183,7 +229,37 @@ def load(
 @overload
 def load(source: Openable, **open_options: Unpack[OpenOptions]) -> dict[str, Any]: ...
 def load(source: Openable, **open_options: Any) -> dict[str, Any]:
-    """Every tensor of `open(source, **open_options)`, as a dict. Tied names share memory."""
+    """Load every tensor of a checkpoint into a dict.
+
+    Parameters
+    ----------
+    source : path, URL, bytes, file object or mapping
+        Anything that `open` takes.
+    **open_options
+        The options of `open`: `mode`, `format`, `root`, `verify`, `repair`, `storage_options`,
+        `framework`, `device`, `stem`, `variant` and `threads`.
+
+    Returns
+    -------
+    dict
+        The tensors by name. By default they are read-only numpy views of the memory-mapped file.
+        Tied names share memory in every mode.
+
+    Raises
+    ------
+    FormatError, OSError
+        As `open` does.
+    ChecksumError
+        With `verify=True`, if a tensor is damaged.
+    UnsupportedError
+        If a tensor cannot be read, or the framework lacks its dtype or would narrow it.
+
+    Examples
+    --------
+    >>> _ = tk.save({"w": np.arange(3)}, "model.safetensors")
+    >>> tk.load("model.safetensors")["w"].tolist()
+    [0, 1, 2]
+    """
     return load_all(open(source, **open_options))
 
 
@@ -197,19 +273,36 @@ def loads(
 @overload
 def loads(data: BytesLike | Array, **open_options: Unpack[OpenOptions]) -> dict[str, Any]: ...
 def loads(data: BytesLike | Array, **open_options: Any) -> dict[str, Any]:
-    """`load` for bytes. In the default mode the arrays are views of `data`."""
+    """Load every tensor from the bytes of a file.
+
+    Parameters
+    ----------
+    data : bytes-like
+        A whole file. In the default mode, the arrays are views of it.
+    **open_options
+        The options of `open`: `mode`, `format`, `root`, `verify`, `repair`, `storage_options`,
+        `framework`, `device`, `stem`, `variant` and `threads`.
+
+    Returns
+    -------
+    dict
+        The tensors by name.
+
+    Raises
+    ------
+    FormatError
+        If the bytes are not a valid file.
+    TypeError
+        If `data` is a path. Use `load` for that.
+
+    Examples
+    --------
+    >>> tk.loads(tk.dumps({"w": np.arange(3)}))["w"].tolist()
+    [0, 1, 2]
+    """
     if isinstance(data, (str, os.PathLike)):
         raise TypeError("loads takes the bytes of a file. For a path, use load.")
     return load(data, **open_options)
-
-
-def with_options(*functions: Any, text: str = _OPTIONS) -> None:
-    """So that `help` lists the options of a function that passes them on."""
-    for function in functions:
-        function.__doc__ = (function.__doc__ or "").rstrip() + text
-
-
-with_options(open, load, loads)
 
 
 def _as_source(source: Any, mode: Mode) -> Source:

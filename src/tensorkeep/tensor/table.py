@@ -38,13 +38,27 @@ _OWNS_DATA = attrgetter("flags.owndata")
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """What is known of a tensor without reading it."""
+    """What is known of a tensor without reading it.
+
+    Attributes
+    ----------
+    dtype : numpy.dtype
+        The dtype that a numpy read gives.
+    code : str
+        The safetensors name of that dtype, such as "BF16".
+    shape : tuple of int
+        The number of values along each axis.
+    nbytes : int
+        Its size as a file stores it.
+    source_name : str
+        Its name when it was opened. After `concat`, the parts' names joined with "+".
+    """
 
     dtype: np.dtype[Any]
-    code: str  # the format's name for the dtype, such as "BF16"
+    code: str
     shape: Shape
-    nbytes: int  # as a file stores it
-    source_name: str  # its name when it was opened
+    nbytes: int
+    source_name: str
 
 
 class Entry(NamedTuple):

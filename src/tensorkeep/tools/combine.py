@@ -22,11 +22,41 @@ from tensorkeep.transform.choice import Choice, Where, changed, choose_some, cho
 
 
 def combine(fn: Callable[..., Any], *sources: Openable, where: Where = None) -> Checkpoint[Any]:
-    """A Checkpoint whose float tensors are `fn(*blocks)` of the sources'. Reads no data.
+    """Compute each float tensor from the tensors of that name in several sources, lazily.
 
-    `fn` must be elementwise. It gets matching flat blocks as float32, or float64 where a tensor is,
-    on any thread. Its result is rounded to the first source's dtype. That source also gives the
-    metadata, and the tensors that are not floats or that `where` does not choose.
+    Use it for model soups, moving averages and task vectors. Metadata, plain values, and the
+    tensors that are not floats or not chosen come from the first source. What is tied in all
+    sources stays tied.
+
+    Parameters
+    ----------
+    fn : callable
+        Gets one flat block from each source, as float32, or as float64 where a tensor is that. It
+        must be elementwise and thread-safe. It runs again for each name or part that is written, so
+        a random function may give tied names different values under `dedup="none"`. Its result is
+        rounded once, to the first source's dtype.
+    *sources : sources
+        Anything that `open` takes.
+    where : str or callable, optional
+        Which tensors to change: a pattern, or a function `(name, info) -> bool`, which runs at
+        once. By default, all. A pattern that matches nothing warns.
+
+    Returns
+    -------
+    Checkpoint
+        It reads nothing until it is loaded or saved.
+
+    Raises
+    ------
+    ValueError
+        If names or shapes differ, or a source is quantised. When a tensor is read, if a result does
+        not fit its dtype.
+
+    Examples
+    --------
+    >>> a, b = {"w": np.array([1.0, 2.0])}, {"w": np.array([3.0, 6.0])}
+    >>> tk.combine(lambda x, y: (x + y) / 2, a, b)["w"].tolist()
+    [2.0, 4.0]
     """
     if not callable(fn) or not sources:
         raise TypeError("combine takes a function, and then one source or more.")

@@ -23,19 +23,41 @@ _BLOCK = 1 << 16  # comparing makes about ten float64 arrays of this length
 
 @dataclass(frozen=True)
 class Change:
-    """How a tensor differs between two checkpoints."""
+    """How one tensor differs between two checkpoints.
 
-    reason: Literal["shape", "dtype", "values"]  # the first that applies
-    max_error: float | None  # the largest |a - b|; inf for NaN against a number; None for "shape"
-    count: int | None  # the elements outside the tolerance; None for "shape"
+    Attributes
+    ----------
+    reason : {"shape", "dtype", "values"}
+        The first of these that differs.
+    max_error : float or None
+        The largest `abs(a - b)`. It is infinite for a NaN against a number, and None if the shapes
+        differ.
+    count : int or None
+        The number of values outside the tolerance, or None if the shapes differ.
+    """
+
+    reason: Literal["shape", "dtype", "values"]
+    max_error: float | None
+    count: int | None
 
 
 @dataclass(frozen=True)
 class Diff:
+    """The result of `diff`. Test its `equal`: the object itself is always true, and warns of that.
+
+    Attributes
+    ----------
+    only_a, only_b : list of str
+        The tensors that only one side has.
+    changed : dict
+        A `Change` for each tensor that differs.
+    plain_a, plain_b : dict
+        Each side's plain values that the other lacks, or has another value for.
+    """
+
     only_a: list[str]
     only_b: list[str]
     changed: dict[str, Change]
-    # The plain values of each side that the other lacks, or has another value for.
     plain_a: dict[str, Any] = field(default_factory=dict, compare=False)
     plain_b: dict[str, Any] = field(default_factory=dict, compare=False)
 
@@ -45,6 +67,7 @@ class Diff:
 
     @property
     def equal(self) -> bool:
+        """Whether all the tensors agree. Plain values and metadata do not count."""
         return not (self.only_a or self.only_b or self.changed)
 
 
@@ -57,7 +80,41 @@ def diff(
     progress: Progress | None = None,
     threads: int | None = None,
 ) -> Diff:
-    """Compare two sources. Values agree if |a - b| <= atol + rtol * |b|, or both are NaN."""
+    """Compare two checkpoints, in constant memory.
+
+    Two values agree if `abs(a - b) <= atol + rtol * abs(b)`, or both are NaN. 64-bit integers are
+    compared exactly. Another dtype is a difference, whatever the tolerance. Metadata is not
+    compared.
+
+    Parameters
+    ----------
+    a, b : sources
+        Anything that `open` takes.
+    rtol, atol : float
+        The relative and the absolute tolerance.
+    progress : callable, optional
+        Called with `(done_bytes, total_bytes)`, in the calling thread.
+    threads : int, optional
+        The most threads to use.
+
+    Returns
+    -------
+    Diff
+        What differs.
+
+    Raises
+    ------
+    ValueError
+        If a tolerance is negative.
+    FormatError, OSError
+        If a source cannot be opened.
+
+    Examples
+    --------
+    >>> result = tk.diff({"w": np.array([1.0, 2.0])}, {"w": np.array([1.0, 2.5])})
+    >>> result.equal, result.changed["w"].max_error, result.changed["w"].count
+    (False, 0.5, 1)
+    """
     if not (0 <= rtol < np.inf and atol >= 0):
         raise ValueError(
             advice("rtol and atol", "--rtol and --atol")

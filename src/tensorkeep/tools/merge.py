@@ -14,10 +14,31 @@ from tensorkeep.tensor.table import Entry, Table
 def merge(
     *checkpoints: Openable, on_conflict: Literal["error", "first", "last"] = "error"
 ) -> Checkpoint[Any]:
-    """One Checkpoint with the tensors and metadata of all. Reads no data.
+    """Put the tensors, metadata and plain values of several sources into one lazy Checkpoint.
 
-    A conflict is a name in two sources, or a metadata key with two values. `on_conflict` is
-    "error", "first" or "last".
+    Parameters
+    ----------
+    *checkpoints : sources
+        Anything that `open` takes.
+    on_conflict : {"error", "first", "last"}
+        What to do about a name that two sources have, or a metadata key with two values. With
+        "error", the first value of the key "format" still wins. Of two plain values with one name
+        the first stays, or with "last" the last, and a save warns.
+
+    Returns
+    -------
+    Checkpoint
+        It gives the first source's kind of tensor.
+
+    Raises
+    ------
+    ValueError
+        On a conflict, with "error".
+
+    Examples
+    --------
+    >>> list(tk.merge({"a": np.ones(1)}, tk.dumps({"b": np.ones(1)})))
+    ['a', 'b']
     """
     if on_conflict not in ("error", "first", "last"):
         raise ValueError(

@@ -24,7 +24,37 @@ def set_metadata(
     stem: str | None = None,
     variant: str | None = None,
 ) -> None:
-    """Replace the metadata of a file, or of each shard. Tensors and records stay as they are."""
+    """Replace a saved checkpoint's metadata. Its tensors and records stay as they are.
+
+    Each file is rewritten atomically. Shards are replaced one after another.
+
+    Parameters
+    ----------
+    path : path or URL
+        A safetensors file, a shard index or a folder.
+    metadata : dict of str to str
+        All the new metadata.
+    progress : callable, optional
+        Called with `(done_bytes, total_bytes)`, in the calling thread.
+    storage_options : dict, optional
+        Passed to fsspec for a URL.
+    stem, variant : str, optional
+        Which of a folder's checkpoints, as in `stem.variant.safetensors`.
+
+    Raises
+    ------
+    FormatError
+        If it is not a sound safetensors checkpoint.
+    Error
+        If another save replaced a file meanwhile.
+
+    Examples
+    --------
+    >>> _ = tk.save({"w": np.ones(2)}, "model.safetensors")
+    >>> tk.set_metadata("model.safetensors", {"license": "mit"})
+    >>> tk.open("model.safetensors").metadata
+    {'license': 'mit'}
+    """
     location = locate(path, storage_options)
     fields = records.check_metadata(metadata)
     with changing(location, stem, variant) as saved:

@@ -48,10 +48,62 @@ def update(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> SaveResult:
-    """Add, replace and drop tensors of a saved checkpoint, all at once or not at all.
+    """Add, replace and drop tensors of a saved checkpoint.
 
-    Only the shards that change are written. With `in_place`, tensors of the same dtype and shape
-    are overwritten where they lie: that is not atomic, and open views see it.
+    The change is atomic, and only the shards that it touches are written. Checksums and the tree
+    record stay true. Replacing one name of a tie unties it. New tensors fill a shard up to the size
+    of the others, and then go into new shards.
+
+    Parameters
+    ----------
+    path : path or URL
+        A safetensors file, a shard index or a folder.
+    tensors : mapping
+        The tensors to add or replace: any values that `save` takes.
+    drop : list of str
+        The names to remove.
+    in_place : bool
+        Overwrite tensors of the same dtype and shape where they lie, with their checksums. That
+        writes only their bytes, but it is not atomic, and open views see the change. It refuses
+        tied names, the bases of views, and symlinks or files with other hard links, which may
+        belong to a shared cache.
+    durable : bool
+        Sync to the disk before returning.
+    storage_options : dict, optional
+        Passed to fsspec for a URL.
+    stem, variant : str, optional
+        Which of a folder's checkpoints, as in `stem.variant.safetensors`.
+    dedup : {"tied", "views", "none"}, optional
+        As for `save`. By default a name that the file stores stays stored, aliases stay aliases,
+        and new names that are tied are stored once. "tied" and "none" also rewrite the other shards
+        that have aliases.
+    metadata : dict of str to str, optional
+        Replaces the metadata, which rewrites every shard. By default it stays.
+    threads : int, optional
+        The most threads to use.
+    progress : callable, optional
+        Called with `(done_bytes, total_bytes)`, in the calling thread.
+
+    Returns
+    -------
+    SaveResult
+        The files that were written, and all the checkpoint's aliases.
+
+    Raises
+    ------
+    KeyError
+        If a name in `drop` is not there.
+    ValueError
+        If `in_place` is not possible, or a tree has a plain value or a container under a new name.
+    Error
+        If another save replaced the checkpoint meanwhile. That save's files stay.
+
+    Examples
+    --------
+    >>> _ = tk.save({"a": np.zeros(2), "b": np.zeros(2)}, "model.safetensors")
+    >>> _ = tk.update("model.safetensors", {"c": np.ones(2)}, drop=["a"])
+    >>> list(tk.open("model.safetensors"))
+    ['b', 'c']
     """
     location = locate(path, storage_options)
     if isinstance(drop, str):

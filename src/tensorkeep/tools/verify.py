@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import ChecksumError, Error, quoted
 from tensorkeep.format import skeleton
-from tensorkeep.read.opener import Openable, OpenOptions, open_contents, with_options
+from tensorkeep.read.opener import Openable, OpenOptions, open_contents
 from tensorkeep.storage.source import prefetch, reading_from
 from tensorkeep.tensor.base import graph_of, readable
 from tensorkeep.tensor.checksum import Checksum
@@ -22,11 +22,22 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Verification:
+    """The result of `verify`. It is true if there are no problems.
+
+    Attributes
+    ----------
+    problems : list of str
+        A message for each.
+    checked : int
+        How many names had a checksum that passed. Without checksums, damaged values cannot be seen.
+    """
+
     problems: list[str]
-    checked: int  # how many names had a checksum. With none, damaged values cannot be seen.
+    checked: int
 
     @property
     def ok(self) -> bool:
+        """Whether there are no problems."""
         return not self.problems
 
     def __bool__(self) -> bool:
@@ -44,7 +55,34 @@ class _Findings(Target):
 def verify(
     source: Openable, *, progress: Progress | None = None, **open_options: Unpack[OpenOptions]
 ) -> Verification:
-    """Check a source's structure and all its checksums. A bad file is reported, not raised."""
+    """Check a checkpoint's structure and all its checksums. Zip files are checked by their CRCs.
+
+    Parameters
+    ----------
+    source : source
+        Anything that `open` takes.
+    progress : callable, optional
+        Called with `(done_bytes, total_bytes)`, in the calling thread.
+    **open_options
+        The options of `open`: `mode`, `format`, `root`, `verify`, `repair`, `storage_options`,
+        `framework`, `device`, `stem`, `variant` and `threads`.
+
+    Returns
+    -------
+    Verification
+        A malformed or damaged file is reported here, and not raised.
+
+    Raises
+    ------
+    OSError
+        If the source is missing or cannot be read.
+
+    Examples
+    --------
+    >>> data = tk.dumps({"w": np.ones(2)}, checksums=True)
+    >>> tk.verify(data).ok, tk.verify(data[:-1] + b"!").ok
+    (True, False)
+    """
     options: Any = {**open_options, "verify": True}
     try:
         contents = open_contents(source, **options)
@@ -68,9 +106,6 @@ def verify(
         problems += _damage(checksums, progress)
     checked = sum([bool(group) and all(own.passed for own in group) for group in found])
     return Verification(list(dict.fromkeys(problems)), checked)
-
-
-with_options(verify)
 
 
 def _damage(checksums: list[Checksum], progress: Progress | None) -> list[str]:

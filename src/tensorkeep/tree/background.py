@@ -116,10 +116,30 @@ class _Save:
 
 
 class BackgroundSaver:
-    """Saves while the caller goes on. Each call returns once it holds a copy of the tensors.
+    """Save in a background thread while training goes on.
 
-    One save runs at a time, so the next call waits for it, and then reuses its memory. A failure
-    is raised by the next call, by `wait`, or at the end of the `with` block.
+    Each call returns once it holds a copy of the tensors, with their ties. One save runs at a time,
+    so the next call waits for it, and then reuses its memory. Use it as a context manager: the end
+    of the block waits, and frees that memory.
+
+    A signal handler or a future's callback may call it. Ctrl-C ends only the waiting: a save that
+    has returned its future is still finished. At interpreter exit, a call saves before it returns.
+
+    Raises
+    ------
+    Exception
+        A failed save's error, from the next call, from `wait` or at the end of the block. The next
+        call still starts its own save, unless that goes to a file object, and a note on the error
+        says which.
+
+    Examples
+    --------
+    >>> state = {"w": np.zeros(2), "step": 1}
+    >>> with tk.BackgroundSaver() as saver:
+    ...     future = saver.save_tree(state, "run.safetensors")
+    ...     state["w"] += 1  # too late to be saved
+    >>> tk.load("run.safetensors")["w"].tolist()
+    [0.0, 0.0]
     """
 
     def __init__(self) -> None:
@@ -131,7 +151,29 @@ class BackgroundSaver:
     def save(
         self, tensors: Mapping[str, Any], dest: Destination, **save_options: Unpack[SaveOptions]
     ) -> Future[SaveResult]:
-        """As `tensorkeep.save`. `progress` is called from the background."""
+        """Copy tensors, and start to save the copy.
+
+        Parameters
+        ----------
+        tensors : mapping
+            Anything that `tensorkeep.save` takes.
+        dest : path, URL or binary file object
+            As for `tensorkeep.save`.
+        **save_options
+            The options of `tensorkeep.save`, except `group`. `progress` is called in the background
+            thread.
+
+        Returns
+        -------
+        concurrent.futures.Future
+            The future of the `SaveResult`.
+
+        Raises
+        ------
+        TypeError, ValueError
+            At once, if a value or an option is wrong. `group` is refused, since its collectives
+            would race those of training.
+        """
         if save_options.get("group") is not None:
             raise ValueError(
                 "A BackgroundSaver takes no group, since its collectives would race those of "
@@ -164,7 +206,29 @@ class BackgroundSaver:
     def save_tree(
         self, tree: Any, dest: Destination, **save_options: Unpack[SaveOptions]
     ) -> Future[SaveResult]:
-        """As `tensorkeep.save_tree`."""
+        """Copy a tree, and start to save the copy.
+
+        Parameters
+        ----------
+        tree : object
+            Anything that `tensorkeep.save_tree` takes.
+        dest : path, URL or binary file object
+            As for `tensorkeep.save`.
+        **save_options
+            The options of `tensorkeep.save`, except `group`. `progress` is called in the background
+            thread.
+
+        Returns
+        -------
+        concurrent.futures.Future
+            The future of the `SaveResult`.
+
+        Raises
+        ------
+        TypeError, ValueError
+            At once, if a value or an option is wrong. `group` is refused, since its collectives
+            would race those of training.
+        """
         return self.save(taken_apart(tree), dest, **save_options)
 
     def _running(self) -> list[_Save]:
@@ -200,7 +264,7 @@ class BackgroundSaver:
         return memory
 
     def wait(self) -> None:
-        """Return when no save is running, and raise the failure of one if it had any."""
+        """Wait until no save is running. If one has failed, raise its error."""
         while True:
             for own in self._running():
                 own.wait()

@@ -12,7 +12,7 @@ import numpy as np
 from tensorkeep.checkpoint import contents_of, delivery_of
 from tensorkeep.errors import quoted
 from tensorkeep.format import skeleton
-from tensorkeep.read.opener import Openable, OpenOptions, open, with_options
+from tensorkeep.read.opener import Openable, OpenOptions, open
 from tensorkeep.tensor.nesting import warn_of_lost
 from tensorkeep.tree.flat import add_new, unflatten
 from tensorkeep.tree.nodes import (
@@ -26,7 +26,7 @@ from tensorkeep.tree.nodes import (
 )
 from tensorkeep.write.plan import WithTree
 from tensorkeep.write.result import SaveResult
-from tensorkeep.write.save import SAVE_OPTIONS, save_made
+from tensorkeep.write.save import save_made
 from tensorkeep.write.settings import Destination, SaveOptions
 
 if TYPE_CHECKING:
@@ -34,14 +34,42 @@ if TYPE_CHECKING:
 
 
 def save_tree(tree: Any, dest: Destination, **save_options: Unpack[SaveOptions]) -> SaveResult:
-    """Save nested state. Its structure and its other leaves go in a record in the metadata.
+    """Save nested state, such as a model with its optimizer and step.
 
-    A tree may hold modules, optimizers and other objects with `state_dict`, and jax's pytrees.
+    The arrays become ordinary tensors, named by their paths joined with dots. The structure and the
+    plain values go into a record in the metadata. Nothing is pickled.
+
+    Parameters
+    ----------
+    tree : object
+        Made of dicts with str or int keys, lists, tuples, named tuples, dataclasses, enums, jax's
+        pytrees, and objects with `state_dict` and `load_state_dict`. Its leaves are tensors, jax's
+        typed keys, and plain values: None, bool, int, float, str, bytes, paths and dtypes.
+    dest : path, URL or binary file object
+        As for `save`.
+    **save_options
+        The options of `save`: `metadata`, `dedup`, `max_shard_size`, `checksums`, `durable`,
+        `progress`, `executor`, `storage_options`, `stem`, `variant`, `group` and `threads`.
+
+    Returns
+    -------
+    SaveResult
+        The files that were written.
+
+    Raises
+    ------
+    TypeError
+        If a leaf or a key is of another type. The message names its path.
+    ValueError
+        If two tensors' paths join to one name, or the tree is past a limit.
+
+    Examples
+    --------
+    >>> _ = tk.save_tree({"layers": [{"w": np.ones(2)}], "step": 9}, "run.safetensors")
+    >>> list(tk.open("run.safetensors"))
+    ['layers.0.w']
     """
     return save_made(lambda: taken_apart(tree), dest, save_options)
-
-
-with_options(save_tree, text=SAVE_OPTIONS)
 
 
 def taken_apart(tree: Any) -> WithTree:
@@ -89,7 +117,34 @@ def _plain_value(value: Any, name: str) -> Any:
 
 
 def load_tree(source: Openable, **open_options: Unpack[OpenOptions]) -> Any:
-    """What `save_tree` saved, or a PyTorch file's whole object. Other sources are unflattened."""
+    """Load nested state as plain containers, with no template.
+
+    Parameters
+    ----------
+    source : source
+        Anything that `open` takes.
+    **open_options
+        The options of `open`: `mode`, `format`, `root`, `verify`, `repair`, `storage_options`,
+        `framework`, `device`, `stem`, `variant` and `threads`.
+
+    Returns
+    -------
+    object
+        What `save_tree` saved, with dataclasses and named tuples as dicts, and enums as their
+        values. For a PyTorch file, its whole object. For other sources, and a transformed PyTorch
+        file, the tensors as `unflatten` nests them.
+
+    Raises
+    ------
+    FormatError
+        If the tree record and the tensors disagree, as they do in one shard of several.
+
+    Examples
+    --------
+    >>> _ = tk.save_tree({"w": np.ones(2), "betas": (0.9, 0.99)}, "run.safetensors")
+    >>> tk.load_tree("run.safetensors")["betas"]
+    (0.9, 0.99)
+    """
     checkpoint = open(source, **open_options)
     contents, delivery = contents_of(checkpoint), delivery_of(checkpoint)
     nesting = contents.nesting
@@ -114,9 +169,6 @@ def load_tree(source: Openable, **open_options: Unpack[OpenOptions]) -> Any:
     if unplaced:
         raise skeleton.disagreement(f"has no place for the tensor {quoted(next(iter(unplaced)))}")
     return tree
-
-
-with_options(load_tree)
 
 
 def with_tensors(node: Any, tensor: Callable[[skeleton.Slot], Any], for_torch: bool) -> Any:

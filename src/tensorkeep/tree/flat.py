@@ -11,7 +11,28 @@ from tensorkeep.tree.nodes import map_tree
 
 
 def flatten(tree: Any) -> dict[str, Any]:
-    """Every leaf of `tree`, array or not, by its path."""
+    """Turn a tree into a flat dict, whose names are the leaves' paths joined with dots.
+
+    Parameters
+    ----------
+    tree : object
+        Nested dicts, lists, tuples and dataclasses.
+
+    Returns
+    -------
+    dict
+        Every leaf, array or not. A tree that is one leaf has the name "tensor".
+
+    Raises
+    ------
+    ValueError
+        If two paths join to one name.
+
+    Examples
+    --------
+    >>> tk.flatten({"layers": [{"size": 2}], "step": 9})
+    {'layers.0.size': 2, 'step': 9}
+    """
     flat: dict[str, Any] = {}
     map_tree(tree, lambda name, value: add_new(flat, name, value), lambda node, pairs: None)
     return flat
@@ -30,7 +51,28 @@ class _Branch(dict[str, Any]):
 
 
 def unflatten(flat: Mapping[str, Any]) -> Any:
-    """Nested dicts from dotted names. A level whose keys are 0, 1, 2, ... becomes a list."""
+    """Turn a flat dict with dotted names into nested dicts.
+
+    Parameters
+    ----------
+    flat : mapping
+        Any values, by name.
+
+    Returns
+    -------
+    dict or list
+        A level whose keys are 0, 1, 2 and so on becomes a list.
+
+    Raises
+    ------
+    ValueError
+        If one path is both a leaf and a level.
+
+    Examples
+    --------
+    >>> tk.unflatten({"layers.0.size": 2, "step": 9})
+    {'layers': [{'size': 2}], 'step': 9}
+    """
     root = _Branch()
     for name, value in flat.items():
         if not isinstance(name, str):

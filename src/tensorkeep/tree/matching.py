@@ -31,10 +31,24 @@ _SHOWN = 50  # of each list; each missing name costs a search of the unused ones
 
 @dataclass(frozen=True)
 class RestoreReport:
+    """What `restore` or `load_into` did with each name. Printed, it suggests near matches.
+
+    Attributes
+    ----------
+    loaded : list of str
+        The names that got a value.
+    missing : list of str
+        The names that only the template has.
+    unused : list of str
+        The names that only the checkpoint has.
+    mismatched : dict
+        The names whose shape or kind differs, each with a description.
+    """
+
     loaded: list[str] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)  # in the template only
-    unused: list[str] = field(default_factory=list)  # in the checkpoint only
-    mismatched: dict[str, str] = field(default_factory=dict)  # name -> how the two differ
+    missing: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+    mismatched: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         lines = [

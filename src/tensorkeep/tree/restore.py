@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tensorkeep.checkpoint import Checkpoint, contents_of, delivery_of
 from tensorkeep.errors import RestoreError, listed, quoted, warn
 from tensorkeep.format import skeleton
-from tensorkeep.read.opener import Openable, SourceOptions, open, with_options
+from tensorkeep.read.opener import Openable, SourceOptions, open
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.threads import capped
 from tensorkeep.tools.diff import diff
@@ -38,10 +38,47 @@ Tree = TypeVar("Tree")
 def restore(
     template: Tree, source: Openable, *, strict: bool = True, **open_options: Unpack[SourceOptions]
 ) -> tuple[Tree, RestoreReport]:
-    """A new tree like `template`, holding the values of `source`, and a report.
+    """Build a new tree like a template, with the values of a checkpoint.
 
-    With `strict`, any missing, unused or mismatched name raises `RestoreError`, before any tensor
-    is read. Without it, such leaves keep the template's values.
+    The result has the template's types, dtypes and frameworks, and the template stays as it is.
+    Values are cast as `Checkpoint.cast` does it, but a float against an integer is a mismatch.
+    Mutable leaves share memory only where the template's do.
+
+    Parameters
+    ----------
+    template : object
+        A tree as for `save_tree`. A `jax.ShapeDtypeStruct` or a meta tensor may describe a leaf.
+    source : source
+        Anything that `open` takes.
+    strict : bool
+        Whether a missing, unused or mismatched name is an error. If not, such leaves keep the
+        template's values.
+    **open_options
+        These options of `open`: `mode`, `format`, `root`, `verify`, `repair`, `storage_options`,
+        `stem`, `variant` and `threads`.
+
+    Returns
+    -------
+    tuple
+        The new tree, and a `RestoreReport`.
+
+    Raises
+    ------
+    RestoreError
+        With `strict`, if the two do not fit. No tensor has been read then.
+
+    Notes
+    -----
+    Plain values count as missing or unused only if `save_tree` wrote the source, and it has not
+    been transformed. After a transform they load where the template has them, and a warning names
+    those that do not fit. A tensor that a shard index does not list is never unused.
+
+    Examples
+    --------
+    >>> _ = tk.save_tree({"w": np.ones(2), "step": 9}, "run.safetensors")
+    >>> tree, report = tk.restore({"w": np.zeros(2, "float32"), "step": 0}, "run.safetensors")
+    >>> tree["w"].dtype.name, tree["step"], report.missing
+    ('float32', 9, [])
     """
     objects: list[Any] = []
     _visit(
@@ -64,22 +101,55 @@ def load_into(
     device: Any = None,
     **open_options: Unpack[SourceOptions],
 ) -> RestoreReport:
-    """Change `target` to hold the values of `source`, and report.
+    """Change a live module or tree, so that it holds the values of a checkpoint.
 
-    `target` is a module, or a tree of stateful objects, tensors and plain values. Tensors are
-    filled where they lie, and meta parameters are made on `device`. With `strict`, any missing,
-    unused or mismatched name raises `RestoreError` before anything changes.
+    It matches and casts as `restore` does, before it changes anything. Tensors are filled where
+    they lie, and other leaves are replaced in their dict or list. An optimizer gets all its saved
+    state, even a fresh one that has none.
+
+    Parameters
+    ----------
+    target : object
+        A torch module, or a tree of modules, optimizers, tensors and plain values.
+    source : source
+        Anything that `open` takes. It may be made of the target's own tensors, but a `Lazy` or a
+        `map` function must not read those by itself.
+    strict : bool
+        Whether a missing, unused or mismatched name is an error.
+    device : optional
+        Where to make the parameters that are on the meta device. They keep their identity and their
+        ties.
+    **open_options
+        These options of `open`: `mode`, `format`, `root`, `verify`, `repair`, `storage_options`,
+        `stem`, `variant` and `threads`.
+
+    Returns
+    -------
+    RestoreReport
+        What was loaded, and what did not fit.
+
+    Raises
+    ------
+    RestoreError
+        With `strict`, if the two do not fit. Nothing has changed then. If reading fails later, the
+        target is partly filled.
+    TypeError
+        If the target is immutable and holds a value that must be replaced.
+
+    Notes
+    -----
+    A name that the target ties to a loaded one counts as loaded, and two values for one parameter
+    are a mismatch. A plain value that the source lacks is always missing, and so is a buffer that
+    would stay on the meta device.
+
+    Examples
+    --------
+    >>> _ = tk.save_tree({"w": np.ones(2), "step": 9}, "run.safetensors")
+    >>> state = {"w": np.zeros(2), "step": 0}
+    >>> tk.load_into(state, "run.safetensors").loaded, state["step"]
+    (['w', 'step'], 9)
     """
     return _Restoration(target, source, True, device, open_options).run(strict)[1]
-
-
-with_options(
-    restore,
-    load_into,
-    text="\n\n    The other options are those of `open`: "
-    + ", ".join(SourceOptions.__annotations__)
-    + ".\n",
-)
 
 
 def _visit(tree: Any, leaf: Any, container: Any, is_whole: Any = lambda *_: False) -> Any:

@@ -38,22 +38,79 @@ def save(
     group: Any = None,
     threads: int | None = None,
 ) -> SaveResult:
-    """Write tensors as safetensors. Whatever `dest` held stays whole until the new one is.
+    """Save tensors as a safetensors file, or as a folder of shards.
 
-    tensors: a Checkpoint, or a mapping of numpy, torch, jax or cupy arrays, `Lazy` or the like.
-    dest: a path, an fsspec URL or a binary file object. With `max_shard_size`, `stem` or
-        `variant`, a folder.
-    metadata: strings by name. None keeps a Checkpoint's.
-    dedup: "tied" stores identical views once, "views" slices and transposes too, "none" nothing.
-    max_shard_size: bytes of tensor data in each file: an int, "5GB" or "2GiB".
-    checksums: record a SHA-256 of each tensor, and check the source's on the way.
-    durable: sync to the disk before returning.
-    progress: called with (done_bytes, total_bytes), in this thread.
-    executor: writes each shard as one task.
-    storage_options: passed to fsspec for a URL.
-    stem, variant: which of the folder's checkpoints, as in `stem.variant.safetensors`.
-    group: a torch.distributed process group, all of whose ranks make this call.
-    threads: the most threads to use.
+    The old checkpoint at `dest` stays whole until the new one is complete. docs/storage.md says
+    what a crash leaves.
+
+    Parameters
+    ----------
+    tensors : mapping
+        A Checkpoint, or a mapping from names to numpy arrays and scalars; torch, jax or cupy
+        tensors on any device; `Lazy` tensors; or objects with `__array__`. An object that also has
+        `shape` and `dtype`, as in h5py and zarr, is fetched when it is written.
+    dest : path, URL or binary file object
+        With `max_shard_size`, `stem` or `variant` it is a folder, which is created.
+    metadata : dict of str to str, optional
+        Stored in the header. By default a Checkpoint keeps its own. Keys that start with
+        "tensorkeep." are reserved.
+    dedup : {"tied", "views", "none"}
+        "tied" stores identical views of the same memory once. "views" also records slices, reshapes
+        and transposes of a saved C-contiguous tensor. "none" writes every name in full, for readers
+        that do not know our aliases.
+    max_shard_size : int or str, optional
+        The most bytes of tensor data in one file, such as 1000000, "5GB" or "2GiB". A larger tensor
+        gets a file of its own.
+    checksums : bool
+        Record a SHA-256 of each tensor, and of the ties and plain values. The source's own
+        checksums are checked on the way.
+    durable : bool
+        Sync the files and their folder before returning. Only this protects against a loss of power
+        soon after the save.
+    progress : callable, optional
+        Called with `(done_bytes, total_bytes)`, in the calling thread.
+    executor : concurrent.futures.Executor, optional
+        Writes each file as one task. Its workers must see the same file system or store.
+    storage_options : dict, optional
+        Passed to fsspec for a URL.
+    stem, variant : str, optional
+        Which checkpoint of the folder to replace, as in `stem.variant.safetensors`. The default
+        stem is "model". That warns beside `diffusion_pytorch_model` weights, which diffusers would
+        go on reading.
+    group : torch.distributed.ProcessGroup, optional
+        All its ranks make this call, with the same destination. Values may be DTensors, and all
+        other values must be equal on every rank. If one rank fails, all raise, and the old
+        checkpoint stays.
+    threads : int, optional
+        The most threads to use.
+
+    Returns
+    -------
+    SaveResult
+        The files that were written, and the names that became aliases.
+
+    Raises
+    ------
+    TypeError, ValueError
+        If a name, a value or an option is wrong. Nothing has been written then.
+    ChecksumError
+        With `checksums`, if the source is damaged.
+    OSError
+        If writing fails.
+
+    Notes
+    -----
+    The output is deterministic. With no record and at most one metadata key, it is byte for byte
+    what safetensors 0.8.0 writes. torch tensors that are saved with a record and no metadata get
+    `{"format": "pt"}`, which accelerate requires. The plain values of a PyTorch file are not saved,
+    and a warning names them.
+
+    Examples
+    --------
+    >>> w = np.ones((2, 3), "float32")
+    >>> result = tk.save({"embed": w, "head": w}, "model.safetensors", metadata={"step": "9"})
+    >>> result.files, result.aliases
+    (['model.safetensors'], {'head': 'embed'})
     """
     options: SaveOptions = {
         "metadata": metadata,
@@ -97,9 +154,6 @@ def write(planned: SavePlan, target: Location | FileSink, settings: Settings) ->
         return SaveResult(*publishing.publish(files, target, settings, write_files), aliases)
 
 
-SAVE_OPTIONS = "\n\n    " + (save.__doc__ or "").partition("a folder.")[2].lstrip()
-
-
 def dumps(
     tensors: Mapping[str, Any],
     *,
@@ -108,7 +162,30 @@ def dumps(
     checksums: bool = False,
     threads: int | None = None,
 ) -> bytes:
-    """The bytes that `save` would write."""
+    """Return the bytes of the file that `save` would write.
+
+    Parameters
+    ----------
+    tensors : mapping
+        Anything that `save` takes.
+    metadata, dedup, checksums, threads
+        As for `save`.
+
+    Returns
+    -------
+    bytes
+        A whole safetensors file.
+
+    Raises
+    ------
+    TypeError, ValueError
+        If a name, a value or an option is wrong.
+
+    Examples
+    --------
+    >>> len(tk.dumps({"w": np.zeros(2, "float32")}))
+    72
+    """
     [file], _ = plan(tensors, settings_of(metadata=metadata, dedup=dedup, checksums=checksums))
     threads = delivery_of(tensors).threads if threads is None else threads
     if threads is None:

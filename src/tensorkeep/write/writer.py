@@ -32,10 +32,34 @@ _LEAST_ENTRY = len('"":{"dtype":"I8","shape":[],"data_offsets":[0,0]}')
 
 
 class Writer:
-    """Takes tensors one at a time, and writes what `save` would when it is closed.
+    """Save tensors one at a time, when their names or lengths are not known in advance.
 
-    The header comes first and needs every name, so the data waits in a spool file beside `dest`.
-    If its `with` block raises, nothing is published.
+    The header comes first in a file and needs every name. So the data waits in a spool file beside
+    `dest`, or in the temporary folder for a URL or a stream, and twice the space is needed.
+    `close`, or the end of a `with` block, writes what `save` would. If the block raises, nothing is
+    written. A Writer that is dropped unclosed warns. In a forked child it warns, and goes on as a
+    separate copy.
+
+    Parameters
+    ----------
+    dest : path, URL or binary file object
+        As for `save`.
+    metadata, max_shard_size, checksums, durable, storage_options, stem, variant, threads
+        As for `save`.
+
+    Raises
+    ------
+    TypeError, ValueError, OSError
+        At once, if an option is wrong or `dest` cannot be written.
+
+    Examples
+    --------
+    >>> with tk.Writer("activations.safetensors") as writer:
+    ...     writer.add("first", np.zeros(4))
+    ...     for _ in range(3):
+    ...         writer.extend("rows", np.ones((10, 4)))
+    >>> tk.open("activations.safetensors").infos["rows"].shape
+    (30, 4)
     """
 
     _spool: Any = None
@@ -108,6 +132,7 @@ class Writer:
 
     @property
     def result(self) -> SaveResult:
+        """The `SaveResult`, once the Writer has been closed without an error."""
         if self._result is None:
             raise ValueError(
                 "There is no result until the Writer has been closed without an error."
@@ -123,13 +148,40 @@ class Writer:
             raise ValueError(f"The name {quoted(name)} has been added already.")
 
     def add(self, name: str, array: Any) -> None:
-        """Copy a tensor out before returning, so that the caller may reuse its memory."""
+        """Add a tensor. It is copied before this returns, and never deduplicated.
+
+        Parameters
+        ----------
+        name : str
+            A name that has not been added.
+        array : array
+            Any value that `save` takes.
+
+        Raises
+        ------
+        ValueError
+            If the name is taken, or the header would pass the format's limit. The Writer stays
+            usable.
+        """
         with self._lock():
             self._check_name(name, True)
             self._spool_block(name, array, False)
 
     def extend(self, name: str, rows: Any) -> None:
-        """Append rows to a tensor, along its first axis. The first call adds it."""
+        """Append rows to a tensor, along its first axis. The first call adds the tensor.
+
+        Parameters
+        ----------
+        name : str
+            The tensor's name.
+        rows : array
+            With the same dtype and other axes as the rows before.
+
+        Raises
+        ------
+        ValueError
+            If the rows do not fit those before.
+        """
         with self._lock():
             self._check_name(name, False)
             self._spool_block(name, rows, True)
@@ -167,7 +219,20 @@ class Writer:
         self._least_header += header
 
     def alias(self, name: str, target: str) -> None:
-        """Tie `name` to a tensor that has been added, with any rows that either gets later."""
+        """Add a second name for a tensor. Rows that either name gets later belong to both.
+
+        Parameters
+        ----------
+        name : str
+            The new name.
+        target : str
+            A name that has been added.
+
+        Raises
+        ------
+        KeyError
+            If `target` has not been added.
+        """
         with self._lock():
             self._check_name(name, True)
             if target not in self._blocks:
@@ -175,7 +240,14 @@ class Writer:
             self._blocks[name] = self._blocks[target]
 
     def close(self) -> SaveResult:
-        """Write the checkpoint. Calling it again gives the same result, or retries a failure."""
+        """Write the checkpoint, and return its `SaveResult`. A second call returns the same.
+
+        Raises
+        ------
+        OSError
+            If writing fails. The Writer then still holds all its tensors, so make room and call
+            this again. That works after a `with` block too, but not for a stream that cannot seek.
+        """
         with self._lock():
             if not self._spool.closed:
                 self._own_spool()
