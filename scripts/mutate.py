@@ -35,7 +35,7 @@ TARGETS = {
     "tree/background.py": "tree/test_background.py",
     "storage/remote/http.py": "storage/test_http.py",
     "lora/*.py": "lora",
-    "quantized/schemes.py": "quantized",
+    "quantized/schemes.py quantized/dequantize.py": "quantized",
 }
 # Tests that take long and add little here.
 LEFT_OUT = """published real_model loads_as_it_is streams long_chains documented hub framework gcs

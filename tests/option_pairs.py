@@ -83,7 +83,7 @@ def rename(source, model):
 
 def renumber(source, model):
     model.rename(lambda name: name.replace("layers.2", "layers.1"))
-    return source.renumber()
+    return source.renumber(r"layers\.(\d+)")
 
 
 def tie(source, model):
@@ -160,11 +160,16 @@ def combine(source, model):
     return tk.combine(np.add, source, source)
 
 
+def combine_whole(source, model):
+    model.arrays[A] = model.arrays[A] + 1
+    return tk.combine(Counting(), source, where=r"a\.weight", whole=True)
+
+
 TRANSFORMS = {
     function.__name__: function
     for function in (
         *(select, rename, renumber, tie, cast, transpose, mapped, split, map_and_split, concat),
-        *(dequantize, lora, layout, merge, combine),
+        *(dequantize, lora, layout, merge, combine, combine_whole),
     )
 }
 OPTIONS = {

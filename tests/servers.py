@@ -26,7 +26,9 @@ class Handler(BaseHTTPRequestHandler):
                 {"Content-Type": "application/json", **(headers or {})},
             )
         self.send_response(status)
-        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
+        length = {"Content-Length": len(body)} if self.server.tells_length else {}
+        self.close_connection = self.close_connection or not length
+        for key, value in {**length, **(headers or {})}.items():
             self.send_header(key, str(value))
         self.end_headers()
         if self.drops:
@@ -36,10 +38,12 @@ class Handler(BaseHTTPRequestHandler):
     def ranged(self, data, headers):
         asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if not asked or not self.server.serves_ranges:
+            self.server.wholes += self.command == "GET"
             return self.reply(200, data, headers)
         start = int(asked[1]) + self.server.shift
         part = data[start : int(asked[2]) + 1 + self.server.shift]
         where = f"bytes {start}-{start + len(part) - 1}/{len(data)}"
+        where = where if self.server.tells_total else where.partition("/")[0] + "/*"
         self.server.sent += len(part)
         return self.reply(206 if part else 416, part, {**headers, "Content-Range": where})
 
@@ -164,12 +168,13 @@ class Google(Handler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 64
+    tells_total = tells_length = True
     shift = 0  # it answers with a range this far from the one that was asked for
     serves_ranges, validator, delay, always = True, "ETag", 0, None
 
     def reset(self):
         self.log, self.faults = [], []
-        self.sent = self.busy = self.most_busy = 0
+        self.sent = self.wholes = self.busy = self.most_busy = 0
 
     def handle_error(self, request, address):
         pass  # a client that has read enough hangs up

@@ -5,6 +5,7 @@ import inspect
 import re
 import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,7 @@ def blocks(page, language):
 
 def run(code):
     Path("example.py").write_text("\n".join(code), encoding="utf-8")
-    runpy.run_path("example.py")
+    return runpy.run_path("example.py")
 
 
 @pytest.fixture(autouse=True)
@@ -141,3 +142,37 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", text_of(target), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.slow
+def test_the_publishing_guide_makes_models_that_compute_the_right_thing(published, peft, torch):
+    from peft.utils.merge_utils import ties
+
+    published("HuggingFaceTB/SmolLM2-135M-Instruct")
+    torch.manual_seed(0)
+    page = run(blocks("docs/publishing.md", "python"))
+    load, tokens = page["AutoModelForCausalLM"].from_pretrained, torch.tensor([[504, 2643, 314]])
+    with torch.no_grad():
+        expected = page["live"](tokens).logits
+        with page["live"].disable_adapter():
+            change = (page["live"](tokens).logits - expected).norm()
+        tuned = load("tuned", dtype="float32")(tokens).logits
+        assert (tuned - expected).norm() < change / 10
+        grown = load("grown", dtype="float32")
+        assert torch.allclose(grown(tokens).logits[..., :-2], tuned, atol=1e-3)
+        rows = grown.lm_head.weight
+        assert torch.allclose(rows[-1], rows[:-2].mean(0), 0.01, 1e-4)
+    assert page["AutoTokenizer"].from_pretrained("pruned").encode("</tool>") == [len(rows) - 1]
+    query = "model.layers.{}.self_attn.q_proj.weight".format
+    assert page["model"].state_dict()[query(24)].float().equal(grown.state_dict()[query(26)])
+    for folder in ("slerp", "ties"):
+        assert not any(load(folder, output_loading_info=True)[1].values())
+        assert query(0) in tk.diff(page["base"], folder).changed
+
+    x, y = np.eye(2, dtype="f4")
+    assert np.allclose(page["slerp"](x, y, 1 / 3), [3**0.5 / 2, 0.5])
+    start, *tuned = torch.randn(4, 30, 20)
+    expected = start + ties([own - start for own in tuned], torch.ones(3), 0.2)
+    assert np.allclose(page["ties"](start.numpy(), *map(np.asarray, tuned)), expected, atol=1e-5)
+    for file in Path().glob("*/model.safetensors") if sys.platform != "win32" else ():
+        file.unlink()

@@ -11,6 +11,7 @@ from tensorkeep.tensor.table import TensorInfo
 
 # Imported on first use, so that a program that only loads starts sooner.
 _LATER = {
+    "pretrained.saving": ("save_pretrained",),
     "tools.combine": ("combine",),
     "tools.update": ("update",),
     "tools.diff": ("Change", "Diff", "diff"),
@@ -29,6 +30,7 @@ _LATER = {
 
 if _typing.TYPE_CHECKING:
     from tensorkeep import adapters
+    from tensorkeep.pretrained.saving import save_pretrained
     from tensorkeep.tools.combine import combine
     from tensorkeep.tools.diff import Change, Diff, diff
     from tensorkeep.tools.merge import merge
@@ -90,6 +92,7 @@ __all__ = [
     "open",
     "restore",
     "save",
+    "save_pretrained",
     "save_tree",
     "set_metadata",
     "unflatten",

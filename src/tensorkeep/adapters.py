@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
-from tensorkeep.checkpoint import Checkpoint, contents_of, transformed
+from tensorkeep.checkpoint import Checkpoint, contents_of, delivery_of, transformed
 from tensorkeep.errors import advice, listed, quoted, warn
+from tensorkeep.lora import applying
 from tensorkeep.lora import files as lora_files
-from tensorkeep.lora import placing
+from tensorkeep.lora.conversion import LiveModel
 from tensorkeep.read.opener import Openable, open_plainly
 from tensorkeep.storage.beside import read_config
 from tensorkeep.tensor.base import Reindex, Tensor
-from tensorkeep.tensor.contents import Contents
+from tensorkeep.tensor.contents import Contents, Origin
 from tensorkeep.tensor.table import Entries, Entry, Table
+from tensorkeep.tools.diff import are_equal
 from tensorkeep.transform.choice import compiled
+from tensorkeep.transform.names import Rule, apply_rule
 
 __all__ = ["kinds_of", "layout", "lora"]
 
@@ -111,11 +114,18 @@ def layout(
     return partial(_apply, _FRAMEWORKS.index(source), _FRAMEWORKS.index(target), rules)
 
 
-def lora(source: Openable, *, scale: float = 1.0) -> Callable[[Checkpoint[Any]], Checkpoint[Any]]:
+def lora(
+    source: Openable, *, scale: float = 1.0, rename: Iterable[Rule] = ()
+) -> Callable[[Checkpoint[Any]], Checkpoint[Any]]:
     """Make an adapter that merges a LoRA into the weights that it was trained on.
 
-    It covers rsLoRA, rank and alpha patterns, DoRA, `fan_in_fan_out`, convolutions, embeddings and
-    `modules_to_save`. Merging into one name of a tie unties it, with a warning.
+    It covers rsLoRA, rank and alpha patterns, DoRA, convolutions, embeddings, fused experts,
+    trainable tokens, saved modules and task heads. The result computes what the live peft model
+    does. So merging into one name of a tie unties it, with a warning.
+
+    Each tensor is placed by its name. Where that fails, or a tied tensor is changed, transformers
+    is asked how it loads the model. That needs the extra `transformers`, and a config.json beside
+    the base.
 
     Parameters
     ----------
@@ -123,6 +133,10 @@ def lora(source: Openable, *, scale: float = 1.0) -> Callable[[Checkpoint[Any]],
         A peft folder, or a kohya or diffusers file.
     scale : float
         Multiplies the update, on top of the adapter's own alpha.
+    rename : list of (pattern, replacement) or callable
+        Rules as for `Checkpoint.rename`, which give the adapter's tensors the checkpoint's names.
+        They see the name of the tensor that each part is for, such as "model.q_proj.weight", after
+        the adapter's own rank and alpha patterns have been matched.
 
     Returns
     -------
@@ -148,26 +162,57 @@ def lora(source: Openable, *, scale: float = 1.0) -> Callable[[Checkpoint[Any]],
         raise ValueError(f"scale must be a finite number, not {scale}.")
     contents = open_plainly(source, "lora")
     config = read_config(contents.file, lora_files.CONFIG_FILE)
-    lora_files.read(contents, config)  # so that what is wrong with it shows now
-    return partial(_with_lora, contents, config, float(scale))
+    targets = [own.target for own in lora_files.read(contents, config, {}).targets()]
+    return partial(_with_lora, contents, config, _renamed(targets, rename), float(scale))
+
+
+def _renamed(names: list[str], rules: Iterable[Rule]) -> dict[str, str]:
+    """The new names. A pattern may be written for them with peft's prefix, or without."""
+    rules = list(rules)
+    if len(rules) == 2 and isinstance(rules[0], (str, re.Pattern)):
+        raise TypeError("rename takes a list of rules. Write rename=[('old', 'new')].")
+    new = names
+    for rule in rules:
+        has_prefix = isinstance(rule, (tuple, list)) and "base_model" in str(rule[:1])
+        own = [lora_files.PEFT + name for name in new] if has_prefix else new
+        new = [name.removeprefix(lora_files.PEFT) for name in apply_rule(own, rule)]
+    return {old: name for old, name in zip(names, new, strict=True) if name != old}
 
 
 def _with_lora(
-    adapter: Contents, config: dict[str, Any] | None, scale: float, checkpoint: Checkpoint[Any]
+    adapter: Contents,
+    config: dict[str, Any] | None,
+    renamed: dict[str, str],
+    scale: float,
+    checkpoint: Checkpoint[Any],
 ) -> Checkpoint[Any]:
     base = contents_of(checkpoint)
     settings = read_config(base.file, "config.json") or {}
-    may_be_tied = settings.get("tie_word_embeddings") is not False
-    result = transformed(checkpoint, _merged, adapter, config, scale, may_be_tied)
-    for message in placing.tie_warnings(base.table, contents_of(result).table, may_be_tied):
+    parts = lora_files.read(adapter, config, renamed)
+    table, warnings, model = applying.apply(
+        base.table, parts, scale, settings, config or {}, are_equal
+    )
+    for message in warnings:
         warn(message)
-    return result
+    arguments = _merged, adapter, config, renamed, scale, settings, model
+    result = base.derive(table, Origin(Contents.then, arguments, [base]))
+    return Checkpoint(result, delivery_of(checkpoint))
 
 
 def _merged(
-    base: Table, adapter: Contents, config: dict[str, Any] | None, scale: float, may_be_tied: bool
+    base: Table,
+    adapter: Contents,
+    config: dict[str, Any] | None,
+    renamed: dict[str, str],
+    scale: float,
+    settings: dict[str, Any],
+    model: LiveModel | None,
 ) -> Table:
-    return placing.apply(base, lora_files.read(adapter, config), scale, may_be_tied)
+    """The same merge in another process, which need not ask transformers again."""
+    parts = lora_files.read(adapter, config, renamed)
+    if model is None:
+        return applying.by_name(base, parts, scale, settings).table
+    return applying.by_model(base, parts, scale, settings, model).table
 
 
 def kinds_of(torch_module: Any) -> dict[str, str]:

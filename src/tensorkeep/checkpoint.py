@@ -312,20 +312,33 @@ class Checkpoint(Mapping[str, T]):
         """
         return Checkpoint(naming.rename_by(contents_of(self), rules, strict), self._delivery)
 
-    def renumber(self) -> Checkpoint[T]:
-        """Close the gaps in numbered modules, so that each list counts from 0.
+    def renumber(self, pattern: Pattern | None = None) -> Checkpoint[T]:
+        r"""Close the gaps in numbered modules, so that each list counts from 0.
+
+        Parameters
+        ----------
+        pattern : str, optional
+            Renumber only the numbers that this pattern's one group captures. By default every list
+            is renumbered, even an `nn.Sequential`, whose gaps stand for layers with no weights.
 
         Raises
         ------
         ValueError
-            If two tensors would get one name, as "01" and "1" do.
+            If the pattern has no single group or captures no number, or two tensors would get one
+            name.
 
         Examples
         --------
-        >>> list(tk.open({"layers.0.w": np.ones(1), "layers.2.w": np.ones(1)}).renumber())
-        ['layers.0.w', 'layers.1.w']
+        >>> ckpt = tk.open({name: np.ones(1) for name in ["layers.0.w", "layers.2.w", "mlp.2.w"]})
+        >>> list(ckpt.renumber(r"layers\.(\d+)"))
+        ['layers.0.w', 'layers.1.w', 'mlp.2.w']
         """
-        return Checkpoint(naming.renumber(contents_of(self)), self._delivery)
+        own = None if pattern is None else compiled(pattern)
+        if own and own.groups != 1:
+            raise ValueError(
+                f"The pattern {quoted(own.pattern)} needs exactly one group, around the number."
+            )
+        return Checkpoint(naming.renumber(contents_of(self), own), self._delivery)
 
     def tie(self, name: str, target: str) -> Checkpoint[T]:
         """Add a second name for a tensor. A save stores it once.
@@ -364,6 +377,7 @@ class Checkpoint(Mapping[str, T]):
         Values are rounded once, to nearest even. Bool and complex tensors stay as they are, and so
         do floats of 8 bits or fewer unless `where` picks them. On a quantised checkpoint this
         warns, since it would round the scales.
+        So does a cast to 8 bits or fewer, which rounds and does not quantise.
 
         Parameters
         ----------
@@ -398,7 +412,7 @@ class Checkpoint(Mapping[str, T]):
         targets = values.cast_target(floats, "float"), values.cast_target(ints, "int")
         choice = choose_some(self._table, where)
         result = self._then(values.cast, *targets, choice, overflow == "saturate")
-        values.warn_of_scales(self._table, result._table)
+        values.warn_of_quantization(self._table, result._table, targets[0])
         return result
 
     def dequantize(
@@ -431,17 +445,18 @@ class Checkpoint(Mapping[str, T]):
         >>> ckpt.dequantize("float32", config={"quant_method": "fp8"})["w"].tolist()
         [[0.25, 0.25], [0.25, 0.25]]
         """
-        from tensorkeep.quantized import schemes
-        from tensorkeep.storage.beside import read_config
+        from tensorkeep.quantized import dequantize
 
         target = dtypes.resolve(dtype)
         if target.family != "float" or target.bits < 16:
             raise ValueError(f"dequantize gives floats of 16 bits or more, not {target.name}.")
         if config is None:
-            config = read_config(contents_of(self).file, "config.json")
-        elif not isinstance(config, Mapping):
+            found = dequantize.quantization_beside(contents_of(self).file)
+        elif isinstance(config, Mapping):
+            found = dequantize.quantization_of(config)
+        else:
             raise TypeError(f"config is the contents of config.json, not {quoted(config)}.")
-        return self._then(schemes.dequantize, schemes.quantization_of(config), target)
+        return self._then(dequantize.dequantize, found, target)
 
     def transpose(self, where: Where, axes: Iterable[int] | None = None) -> Checkpoint[T]:
         """Reorder the axes of some tensors, as `np.transpose` does.
@@ -479,6 +494,9 @@ class Checkpoint(Mapping[str, T]):
 
         One save or load calls `fn` once for each tensor, however many names or parts use the
         result. The calls run in file order, one at a time, under the same rules as for `Lazy`.
+
+        `fn` gets the tensor's own dtype, and numpy sums bfloat16 in bfloat16: a mean over thousands
+        of rows can be 97% wrong. Convert first: `x.astype("float32").mean(0).astype(x.dtype)`.
 
         Parameters
         ----------

@@ -101,10 +101,14 @@ def quoted(value: object, limit: int = 200) -> str:
     return text if len(text) <= limit else text[:limit] + "..."
 
 
-def listed(values: Iterable[object], limit: int = 20) -> str:
+def listed(values: Iterable[object], limit: int | None = None) -> str:
+    """Up to `limit` of the values, for a message. By default, only as many as fill a few lines."""
     items = list(values)
-    text = ", ".join(map(quoted, items[:limit])) or "none"
-    return text if len(items) <= limit else f"{text} and {len(items) - limit:,} more"
+    texts = list(map(quoted, items[: limit or 20]))
+    while limit is None and len(texts) > 1 and sum(map(len, texts)) > 300:
+        texts.pop()
+    text = ", ".join(texts) or "none"
+    return text if len(items) == len(texts) else f"{text} and {len(items) - len(texts):,} more"
 
 
 def suggestion(name: str, candidates: Iterable[str]) -> str:

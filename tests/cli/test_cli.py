@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from support import DTYPES, W, assert_same, posix_only, windows_only
 
 import tensorkeep as tk
 from tensorkeep.cli import main
+from tensorkeep.cli.run import _parser, _with_dtype
 
 COMMAND = [sys.executable, "-m", "tensorkeep"]
 
@@ -128,9 +130,8 @@ def test_diff_exits_with_one_on_a_difference(cli):
     tk.save({"w": W + 0.5, "x": W}, "c")
     assert "w: 6 of 6 values differ, largest error 0.5" in cli("diff b c", 1)
     assert "equal" in cli("diff b c --atol 0.5")
-    assert json.loads(cli("diff b c --json", 1))["changed"] == {
-        "w": {"reason": "values", "max_error": 0.5, "count": 6}
-    }
+    changed = json.loads(cli("diff b c --json", 1))["changed"]
+    assert changed["w"].items() >= {"reason": "values", "max_error": 0.5, "count": 6}.items()
     assert "only in a: n" in cli("diff a b", 1)
 
 
@@ -341,3 +342,69 @@ def test_wildcards_are_expanded(cli):
         tk.save({name: W}, f"{name}.safetensors")
     cli("convert *.safetensors both")
     assert sorted(tk.load("both")) == ["x", "y"]
+
+
+@pytest.fixture
+def with_nans(cli):
+    names = [f"model.language_model.layers.{i}.self_attn.q_proj.weight" for i in (10, 11)]
+    bad = np.array([[np.nan, np.inf, 1.2345e-7], [np.nan, -1234.5, 2]], DTYPES["BF16"])
+    tk.save({names[0]: W * -1.2345e-7, names[1]: bad}, "nans")
+    return names
+
+
+@pytest.mark.parametrize("flags", ["--stats", "--stats --tree"])
+def test_at_80_columns_the_tensor_with_nans_can_be_told(cli, with_nans, monkeypatch, flags):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "80")
+    table, rest = cli(f"inspect nans {flags}").split("\n\n")
+    [row] = [line for line in table.splitlines() if "11.self_attn.q_proj.weight" in line]
+    assert row.split()[-2:] == ["2", "1"] and table.splitlines()[0].split()[-2:] == ["nan", "inf"]
+    assert max(map(len, table.splitlines())) <= 80 and "…" not in table
+    assert f"not finite: {with_nans[1]} (2 NaN, 1 inf)" in rest
+
+
+def test_verify_finds_values_that_are_not_finite(cli, with_nans):
+    assert "ok" in cli("verify nans") and "all values are finite" in cli("verify a --finite")
+    assert f"'{with_nans[1]}' holds 2 NaN and 1 infinite" in cli("verify nans --finite", 1)
+    first, second = json.loads(cli("verify a nans --finite --json", 1))["sources"]
+    assert first == {"source": "a", "ok": True, "problems": [], "checked": 4, "nonfinite": {}}
+    assert second["nonfinite"] == {with_nans[1]: {"nan": 2, "inf": 1}} and not second["ok"]
+
+
+def test_diff_can_gate_a_cast_and_names_nans(cli, with_nans):
+    values = np.linspace(-3, 3, 999, dtype="f4")
+    tk.save({"a": values, "b": values * 1e-6, "exact": W}, "full")
+    cli("convert full half --cast float16")
+    assert "dtype F16 -> F32" in cli("diff half full --rtol 0.001 --select a", 1)
+    assert "equal (2 compared)" in cli("diff half full --rtol 0.001 --ignore-dtype --select a")
+    worst = cli("diff half full --ignore-dtype --sort", 1).splitlines()
+    assert [line[0] for line in worst[:2]] == ["b", "a"] and "cosine 0.9999" in worst[0]
+    assert cli("diff half full --sort error", 1).startswith("a:")
+    assert "matches no name" in cli("diff half full --select absent", 2)
+    assert f"NaNs in {with_nans[1]}: 2 in A, 2 in B" in cli("diff nans nans")
+    assert json.loads(cli("diff nans nans --json"))["nans"] == {with_nans[1]: [2, 2]}
+
+
+def test_renumber_warns_of_a_list_that_lost_nothing(cli, capsys):
+    tk.save(layers(3) | {"mlp.0.w": W, "mlp.2.w": -W}, "deep")
+    for dest, flag in [("all", ["--renumber"]), ("some", ["--renumber-only", r"layers.(\d+)"])]:
+        assert main(["convert", "deep", dest, "--exclude", "layers.1", *flag]) == 0
+        assert ("moves the modules of 'mlp', from" in capsys.readouterr().err) == (dest == "all")
+    assert {"layers.1.q", "mlp.2.w"} <= tk.open("some").keys()
+    assert "exactly one group" in cli("convert deep x --renumber-only layers", 2)
+    assert "captures no module's number" in cli("convert deep x --renumber-only (layers)", 2)
+
+
+def test_no_error_is_one_endless_line(cli):
+    names = [f"{'long.' * 15}{i}" for i in range(99)]
+    tk.save({f"{n}.lora_{part}.weight": W + 0 for n in names for part in "AB"}, "lora")
+    for line in ("convert a out --lora lora", "convert lora out --layout pytorch flax"):
+        assert max(map(len, cli(line, 2).splitlines())) <= 400
+
+
+@pytest.mark.parametrize("command", ["inspect", "verify", "diff", "convert", "meta"])
+def test_help_has_examples_that_parse(cli, command):
+    lines = (
+        cli(f"{command} --help").partition("examples:")[2].replace("\\\n", "").strip().splitlines()
+    )
+    assert lines and all(_parser().parse_args(_with_dtype(shlex.split(own)[1:])) for own in lines)

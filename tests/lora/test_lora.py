@@ -3,10 +3,11 @@
 import copy
 import json
 import pickle
+import sys
 
 import numpy as np
 import pytest
-from support import W, assert_same
+from support import W, assert_same, linux_only, peak_mib
 
 import tensorkeep as tk
 from tensorkeep.adapters import lora
@@ -193,12 +194,17 @@ def test_what_cannot_be_merged_is_named(adapter, error, message):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"peft_type": "LOHA"}, {"init_lora_weights": "pissa"}, {"target_parameters": ["x"]}, {"r": 2}],
+    [
+        {"peft_type": "LOHA"},
+        {"init_lora_weights": "pissa"},
+        {"layer_replication": [[0, 1]]},
+        {"r": 2},
+    ],
 )
 def test_a_config_that_changes_the_meaning_is_refused(tmp_path, setting):
     tk.save({f"base_model.model.{k}": v for k, v in PAIR.items()}, tmp_path, stem="adapter_model")
     (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 1} | setting))
-    with pytest.raises(tk.Error, match=next(iter(setting)).replace("r", "r(ank)?", "r" in setting)):
+    with pytest.raises(tk.Error, match="rank" if "r" in setting else next(iter(setting))):
         lora(tmp_path)
 
 
@@ -207,3 +213,160 @@ def test_a_bias_is_scaled_as_its_weight_is():
     merged = tk.open({"m.weight": W, "m.bias": np.ones(2, "f4")}).adapt(lora(adapter, scale=0.5))
     assert merged["m.bias"].tolist() == [2.5, 4]
     assert merged["m.weight"].tolist() == [[0, 2.5, 5], [3, 7, 11]]
+
+
+def peft_folder(folder, tensors, **config):
+    tensors = {f"base_model.model.{name}": value for name, value in tensors.items()}
+    tk.save(tensors, folder, stem="adapter_model", dedup="none")
+    (folder / "adapter_config.json").write_text(json.dumps({"r": 1, "lora_alpha": 1} | config))
+    return folder
+
+
+DELTA = np.array([[0, 1, 2], [0, 2, 4]], "f4")
+
+
+def test_patterns_match_the_adapters_names_before_it_is_renamed(tmp_path):
+    tensors = PAIR | {name.replace("m.", "a.n."): value for name, value in PAIR.items()}
+    folder = peft_folder(tmp_path, tensors, alpha_pattern={"n": 3}, rank_pattern={"x": 9})
+    base = tk.open({"m.weight": W, "x.weight": W.copy()})
+    with pytest.raises(
+        ValueError, match=r"'base_model\.model\.a\.n\.lora_A.*config\.json.*rename="
+    ):
+        base.adapt(lora(folder))
+    for rule in [
+        (r"^a\.n", "x"),
+        (r"^base_model\.model\.a\.n", "x"),
+        lambda n: n.replace("a.n", "x"),
+    ]:
+        merged = pickle.loads(pickle.dumps(base.adapt(lora(folder, rename=[rule]))))
+        assert_same(merged, {"m.weight": W + DELTA, "x.weight": W + 3 * DELTA})
+    with pytest.raises(ValueError, match="matches none"):
+        lora(folder, rename=[("absent", "x")])
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_a_shape_that_is_not_square_decides_whatever_the_flag_says(tmp_path, flag):
+    adapter = lora(peft_folder(tmp_path, PAIR, fan_in_fan_out=flag))
+    assert_same(tk.open({"m.weight": W}).adapt(adapter)["m.weight"], W + DELTA)
+    assert_same(tk.open({"m.weight": W.T}).adapt(adapter)["m.weight"], (W + DELTA).T)
+    point = W.reshape(2, 3, 1, 1)
+    assert_same(tk.open({"m.weight": point}).adapt(adapter)["m.weight"].reshape(2, 3), W + DELTA)
+
+
+def test_a_square_layer_is_never_transposed_on_a_guess(tmp_path):
+    names = ["encoder.attention.q", "decoder.attn.c_proj"]
+    factors = {"lora_A.weight": W[:1, :2], "lora_B.weight": W[:, :1]}
+    tensors = {f"{name}.{part}": value for name in names for part, value in factors.items()}
+    base = {f"{name}.weight": np.zeros((2, 2), "f4") for name in names}
+    base |= {"decoder.attn.c_attn.weight": W, "decoder.attn.c_attn.bias": W[0]}
+    with pytest.raises(ValueError, match=r"'encoder\.attention\.q\.weight' is square"):
+        tk.open(base).adapt(lora(peft_folder(tmp_path, tensors, fan_in_fan_out=True)))
+
+
+@pytest.mark.parametrize("depth", [0, 30])
+def test_float64_is_merged_in_float64_and_dora_streams_a_long_chain(depth):
+    weight = W + np.float64(2**-40)
+    source = tk.open({"m.weight": weight})
+    for _ in range(depth):
+        source = tk.combine(np.maximum, source, source)
+    assert_same(source.adapt(lora(PAIR))["m.weight"], weight + DELTA)
+    result = source.adapt(lora(PAIR | {"m.lora_magnitude_vector": np.ones(2)}))["m.weight"]
+    assert np.abs(np.linalg.norm(result, axis=1) - 1).max() < 1e-15
+
+
+def test_a_saved_module_takes_the_bases_dtype_and_no_wrapper_is_left(tmp_path):
+    saved = {f"n.{part}weight": W.astype("f8") for part in ("", "modules_to_save.")}
+    saved |= {"n.original_module.weight": -W, "pre_classifier.weight": W, "steps": np.arange(2)}
+    folder = peft_folder(tmp_path, PAIR | saved, modules_to_save=["n"], task_type="SEQ_CLS")
+    base = {"m.weight": W, "n.weight": np.zeros((2, 3), "f2"), "steps": np.zeros(2)}
+    expected = {"m.weight": W + DELTA, "n.weight": W.astype("f2"), "pre_classifier.weight": W}
+    assert_same(tk.open(base).adapt(lora(folder)), expected | {"steps": np.arange(2)})
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("n", W[:0], "ZeRO-3"),
+        ("score", W[:0], "ZeRO-3"),
+        ("n", W.T, "trained on"),
+        ("n", W[:1], "trained on"),
+    ],
+)
+def test_an_empty_or_misshapen_saved_module_is_an_error(tmp_path, name, value, message):
+    folder = peft_folder(tmp_path, PAIR | {f"{name}.weight": value}, modules_to_save=[name])
+    with pytest.raises(ValueError, match=message):
+        tk.open({"m.weight": W, "n.weight": -W}).adapt(lora(folder))
+
+
+def test_without_transformers_names_and_shapes_decide_or_the_error_names_the_extra(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    experts = np.zeros((2, 2, 3), "f4")
+    tensors = {
+        "e.proj": experts,
+        "e.square": experts[..., :2],
+        "embed_tokens.weight": W,
+        "m.weight": -W,
+    }
+    tk.save(tensors, base := tmp_path / "base", stem="model")
+    (base / "config.json").write_text('{"model_type": "llama"}')
+    factors = {"e.lora_A.weight": W, "e.lora_B.weight": np.array([[1, 0], [2, 1]], "f4")}
+    tokens = {"embed_tokens.token_adapter.trainable_tokens_delta": -W[:1]}
+    options = {"target_parameters": ["proj", "square"], "trainable_token_indices": [1]}
+    merged = tk.open(base).adapt(lora(peft_folder(tmp_path / "a", factors | tokens, **options)))
+    assert merged["e.proj"].tolist() == [DELTA.tolist(), [[0, 0, 0], [3, 4, 5]]]
+    assert merged["embed_tokens.weight"].tolist() == [[0, 1, 2], [0, -1, -2]]
+    square = factors | {"e.lora_A.weight": W[:, :2]}
+    with pytest.raises(ValueError, match=r"is square.*extra `transformers`.*rename="):
+        tk.open(base).adapt(lora(peft_folder(tmp_path / "b", square, **options)))
+    folder = peft_folder(tmp_path / "c", PAIR | {"out.weight": W}, modules_to_save=["out"])
+    with pytest.warns(UserWarning, match=r"'out\.weight' are added as new"):
+        tk.open(base).adapt(lora(folder))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "timm_wrapper"}, "another library"),
+        ({"model_type": "detr", "backbone": "someone/resnet"}, "another library"),
+        (
+            {"model_type": "own", "architectures": ["Own"], "auto_map": {"AutoModel": "x.Own"}},
+            "knows",
+        ),
+        ({"model_type": "llama", "architectures": ["pipeline", "AutoTokenizer"]}, "no class"),
+    ],
+)
+def test_only_transformers_own_models_are_built(transformers, tmp_path, config, message):
+    tk.save({"other.weight": W}, tmp_path, stem="model")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "x.py").write_text("raise SystemExit")
+    with pytest.raises(ValueError, match=message):
+        tk.open(tmp_path).adapt(lora(PAIR))
+
+
+@linux_only
+@pytest.mark.slow
+def test_merging_into_fused_experts_takes_constant_memory(tmp_path):
+    shape = (4, 4096, 4000)  # 250 MiB
+    blocks = lambda: (np.ones((1, *shape[1:]), "f4") for _ in range(4))  # noqa: E731
+    tk.save({"e.proj": tk.Lazy("float32", shape, blocks)}, tmp_path / "base")
+    factors = {
+        "e.lora_A.weight": np.ones((4, 4000), "f4"),
+        "e.lora_B.weight": np.ones((4096, 4), "f4"),
+    }
+    peft_folder(tmp_path / "a", factors, target_parameters=["proj"])
+    code = """
+        merged = tk.open(sys.argv[1] + "/base").adapt(tk.adapters.lora(sys.argv[1] + "/a"))
+        tk.save(merged, sys.argv[1] + "/base", threads=2)
+    """
+    assert peak_mib(code, tmp_path) < 100
+    assert tk.open(tmp_path / "base").sliced("e.proj")[3, -1, -1] == 2
+    (tmp_path / "base").unlink()
+
+
+@pytest.mark.parametrize(("rslora", "scale"), [(False, 2), (True, 4)])
+def test_the_scale_is_alpha_over_the_rank_or_its_root(tmp_path, rslora, scale):
+    factors = {"m.lora_A.weight": np.ones((4, 3), "f4"), "m.lora_B.weight": np.ones((2, 4), "f4")}
+    peft_folder(tmp_path, factors, r=4, lora_alpha=8, use_rslora=rslora)
+    assert_same(tk.open({"m.weight": W}).adapt(lora(tmp_path))["m.weight"], W + 4 * scale)

@@ -156,6 +156,12 @@ def test_gptq(torch, auto_round, bits, kind):
         words(torch, layer.qweight.shape),
         words(torch, layer.qzeros.shape),
     )
+    if kind != "gptq_v2":  # the judge reads the highest code as a zero point that no writer has
+        codes = np.unpackbits(layer.qzeros.numpy().view("u1"), 1, bitorder="little")
+        codes = codes.reshape(len(codes), -1, bits)
+        codes[codes.all(-1), 0] = 0
+        packed = np.packbits(codes.reshape(len(codes), -1), 1, bitorder="little")
+        layer.qzeros = torch.from_numpy(packed.view("i4"))
     layer.scales = torch.rand(layer.scales.shape).half()
     if kind == "reordered":
         layer.g_idx = layer.g_idx[torch.randperm(96)]
@@ -320,3 +326,175 @@ def test_tables_give_what_arithmetic_does(block):
     plain = tk.open({"a.weight": codes, "a.weight_scale_inv": scale}).dequantize(config=config)
     for index in (np.s_[:], np.s_[37:291, 90:1500], np.s_[::-3, 5::2], np.s_[:, 7], np.s_[299]):
         np.testing.assert_array_equal(plain.sliced("a.weight")[index].astype("f4"), expected[index])
+
+
+def plain(tensors, **config):
+    return tk.load(tk.open(tensors).dequantize("float32", config=config))
+
+
+@pytest.mark.parametrize(("form", "expected"), [("gptq", [3, -5]), ("gptq_v2", [-12, -4])])
+def test_gptqs_first_format_stores_a_zero_point_of_0_as_the_highest_code(form, expected):
+    tensors = {
+        "m.qweight": np.full((1, 8), 0x33333333, "i4"),
+        "m.qzeros": np.array([[0x7777777F]], "i4"),
+        "m.scales": np.ones((1, 8), "f2"),
+    }
+    result = plain(tensors, quant_method="gptq", bits=4, group_size=8, checkpoint_format=form)
+    assert result["m.weight"][:2, 0].tolist() == expected
+
+
+CODES = (np.arange(2 * 4 * 64).reshape(2, 4, 64) % 7).astype(DTYPES["F8_E4M3"])
+
+
+@pytest.mark.parametrize(
+    ("weight", "scale", "shape", "spread", "config"),
+    [
+        ("m.weight", "m.scale", (2, 2), (2, 32), {"weight_block_size": [2, 32]}),
+        ("m.weight", "m.qscale_weight", (), (1, 1), {}),
+        ("m.weight", "m.weight_scale", (4,), (1, 64), {}),
+        ("m.weight", "m.weight_scale_inv", (4, 2), (1, 32), {"quant_method": "mxfp8"}),
+        ("x", "x_scale_inv", (2, 1, 1), (1, 1, 1), {}),
+        ("x", "x_scale", (2, 1, 64), (1, 1, 1), {"quant_method": "fbgemm_fp8"}),
+        ("x", "x_scale", (2, 4), (1, 1, 64), {}),
+    ],
+)
+def test_each_spelling_and_shape_of_an_fp8_scale(weight, scale, shape, spread, config):
+    codes = CODES if weight == "x" else CODES[0]
+    scales = np.exp2(np.arange(int(np.prod(shape))) % 5 - 2).reshape(shape).astype("f4")
+    grid = scales.reshape(*shape, *[1] * (codes.ndim - len(shape)))
+    expected = codes.astype("f4") * np.kron(grid, np.ones(spread, "f4"))
+    stored = scales.astype(DTYPES["F8_E8M0"]) if scale == "m.scale" else scales
+    config = {"llm_config": {"quantization_config": {"quant_method": "fp8"} | config}}
+    assert_same(plain({weight: codes, scale: stored}, **config), {weight: expected})
+
+
+def test_only_the_scales_of_activations_are_dropped():
+    one, gains = np.ones((), "f4"), np.linspace(1, 2, 8, dtype="f4")
+    tensors = {"m.weight": CODES[0], "m.weight_scale": one, "m.input_scale": one}
+    real = {"attn.q_scale": gains, "attn.k_scale": one, "norm.output_scale": one}
+    assert list(plain(tensors | real, quant_method="fp8")) == ["m.weight", *real]
+    kept = plain(tensors | real, quant_method="fp8", kv_cache_scheme={"num_bits": 8})
+    assert list(kept) == ["m.weight", "attn.q_scale", "norm.output_scale"]
+    assert_same(plain(real, quant_method="gptq"), real)
+
+
+def test_awqs_activation_scales_are_folded_into_the_next_layer():
+    def module(name, inputs):
+        return {
+            f"{name}.qweight": np.full((inputs, 1), 0x33333333, "i4"),
+            f"{name}.qzeros": np.zeros((inputs // 8, 1), "i4"),
+            f"{name}.scales": np.ones((inputs // 8, 8), "f2"),
+        }
+
+    config = {"quant_method": "awq", "bits": 4, "group_size": 8}
+    divisor = {"mlp.act.scales": np.arange(1, 17, dtype="f2")}
+    tensors = module("mlp.up", 8) | module("mlp.down", 16) | divisor
+    expected = {
+        "mlp.up.weight": np.full((8, 8), 3, "f2"),
+        "mlp.down.weight": np.tile(3 / np.arange(1, 17, dtype="f4"), (8, 1)).astype("f2"),
+    }
+    assert_same(tk.open(tensors).dequantize("float16", config=config), expected)
+    with pytest.raises(tk.UnsupportedError, match="which layer comes after"):
+        plain(tensors | module("mlp.up", 16), **config)
+
+
+def compressed(form, **more):
+    group = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 16}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": form,
+        "config_groups": {"g": group},
+    } | more
+
+
+PACKED = {"m.weight_packed": np.zeros((2, 16), "u1"), "m.weight_scale": CODES[0, :2, :2]}
+
+
+@pytest.mark.parametrize(
+    ("tensors", "config", "message"),
+    [
+        ({"w": W}, compressed("dense", sparsity_config={"format": "sparse-24"}), "sparse-24"),
+        ({"w": W}, compressed("dense", transform_config={"a": 1}), "rotate"),
+        ({"w": W}, {"compression_config": {"sparsity_config": {"format": "bitmask"}}}, "bitmask"),
+        ({"w": W}, {"quant_method": "gptq", "is_marlin_format": True}, "marlin"),
+        ({"w": W}, {"quant_method": "gptq", "format": "bitblas"}, "bitblas"),
+        ({"w": W}, {"quant_method": "awq", "bits": 4, "version": "gemv"}, "gemv"),
+        (
+            {"m.weight": np.ones((2, 2), "i1")},
+            {"quant_method": "fp8"},
+            r"'m\.weight' are quantised",
+        ),
+        ({"m.compressed": W, "m.bitmask": np.ones((2, 1), "u1")}, None, "bitmask"),
+        (
+            {"x.blocks": np.ones((1, 2, 1, 16), "u1"), "x.scales": np.ones((1, 2, 1), "u1")},
+            None,
+            "x",
+        ),
+        (PACKED, compressed("marlin-24"), "marlin-24"),
+    ],
+)
+def test_a_compressed_model_never_passes_as_plain(tensors, config, message):
+    with pytest.raises(tk.UnsupportedError, match=message):
+        tk.open(tensors).dequantize(config=config)
+
+
+def test_a_global_scale_must_be_one_number():
+    with pytest.raises(tk.FormatError, match="does not fit its config"):
+        plain(
+            PACKED | {"m.weight_global_scale": np.ones(2, "f4")},
+            **compressed("nvfp4-pack-quantized"),
+        )
+
+
+def test_packed_zero_points_of_experts_run_down_each_column(torch, compressed_tensors):
+    weights = {
+        "num_bits": 4,
+        "type": "int",
+        "strategy": "group",
+        "group_size": 32,
+        "symmetric": False,
+    }
+    tensors, config, expected = quantized(torch, (16, 64), "pack-quantized", "float32", **weights)
+    experts = {name: torch.stack([value] * 2) for name, value in tensors.items()}
+    experts["m.weight_shape"] = torch.tensor([2, 16, 64])
+    assert_same(plain(experts, **config)["m.weight"], torch.stack([expected] * 2))
+
+
+def test_modelopts_own_config_file_is_read(tmp_path):
+    tk.save({"w": W}, tmp_path, stem="model")
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    with pytest.raises(tk.UnsupportedError, match="ModelOpt's 'W4A8_AWQ'"):
+        tk.open(tmp_path).dequantize()
+
+
+def test_a_cast_to_8_bits_says_that_it_does_not_quantise():
+    with pytest.warns(UserWarning, match="does not quantise"):
+        tk.open({"w": W}).cast("float8_e4m3fn")
+
+
+@pytest.mark.parametrize(
+    ("tensors", "config"),
+    [
+        (
+            {"x_blocks": np.ones((1, 2, 1, 2, 8), "u1"), "x_scales": np.ones((1, 2, 1), "u1")},
+            "mxfp4",
+        ),
+        ({"m.weight": np.ones(4, "float8_e4m3fn"), "m.weight_scale": np.ones((), "f4")}, "fp8"),
+    ],
+)
+def test_a_weight_with_too_many_or_too_few_axes_is_refused(tensors, config):
+    with pytest.raises(tk.Error, match=r"does not (fit|explain)"):
+        plain(tensors, quant_method=config)
+
+
+def test_an_unknown_mode_of_mlx_is_refused():
+    tensors = {"m.weight": np.ones((2, 4), "u4"), "m.scales": np.ones((2, 1), "u1")}
+    with pytest.raises(tk.UnsupportedError, match="mode 'binary'"):
+        plain(tensors, quant_method="mlx", bits=4, group_size=32, mode="binary")
+
+
+def test_an_old_bitsandbytes_config_is_known_by_its_keys():
+    from tensorkeep.quantized.dequantize import quantization_of
+
+    for keys, method in [({"load_in_4bit": True}, "bitsandbytes"), ({"bits": 4}, None)]:
+        assert quantization_of({"quantization_config": keys})["quant_method"] == method

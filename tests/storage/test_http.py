@@ -1,6 +1,7 @@
 """URLs, against stand-ins that count requests and fail on demand."""
 
 import io
+import pickle
 import shutil
 import time
 import traceback
@@ -244,3 +245,42 @@ def test_an_answer_with_another_range_is_refused(web, shift):
     web.shift = shift
     with pytest.raises(tk.UnsupportedError, match="cannot be read in parts"):
         checkpoint["l.50"]
+
+
+def test_a_size_that_a_range_does_not_give_is_asked_for_and_else_refused(web):
+    web.files["m"], web.tells_total = tk.dumps(LAYERS), False
+    assert_same(tk.open(f"{web.url}/m")["l.50"], LAYERS["l.50"])
+    web.tells_length = False
+    with pytest.raises(tk.UnsupportedError, match="gives no size"):
+        tk.open(f"{web.url}/m")
+
+
+@pytest.mark.parametrize("validator", ["ETag", "X-Unknown"])
+def test_a_new_size_or_a_new_version_alone_shows_a_change(web, validator):
+    web.files["m"], web.validator = tk.dumps(LAYERS), validator
+    checkpoint = tk.open(f"{web.url}/m")
+    pickle.loads(pickle.dumps(checkpoint))  # asks whether it is current
+    web.files["m"] = web.files["m"][:-1] + (b"!" if validator == "ETag" else b"!!")
+    web.reset()
+    with pytest.raises(tk.Error, match="has changed"):
+        checkpoint["l.50"]
+    assert len(web.log) == 1
+
+
+def test_no_request_asks_for_a_whole_file_and_a_whole_answer_is_not_read(web, monkeypatch):
+    web.files["m"] = tk.dumps(LAYERS)
+    checkpoint = pickle.loads(pickle.dumps(tk.open(f"{web.url}/m")))
+    assert web.wholes == 0
+    web.serves_ranges = False
+    monkeypatch.setattr("tensorkeep.storage.remote.http.drain", None)
+    with pytest.raises(tk.UnsupportedError, match="cannot be read in parts"):
+        checkpoint["l.50"]
+
+
+@pytest.mark.parametrize("cast", [False, True])
+def test_small_tensors_of_one_job_share_a_request_whatever_is_done_to_them(web, cast):
+    small = {f"s.{i:02}": np.full((8, 8), i, "f4") for i in range(40)}
+    web.files["m"] = tk.dumps(LAYERS | small)
+    source = tk.open(f"{web.url}/m").select(r"s\..[02468]")
+    web.reset()
+    assert len(tk.load(source.cast("f2") if cast else source)) == 20 and len(web.log) == 1

@@ -1,8 +1,11 @@
 """`schedule` is a pure function, so a table says all that it decides."""
 
 import pytest
+from support import W
 
-from tensorkeep.tensor.transfer.jobs import Job, JobGroup
+import tensorkeep as tk
+from tensorkeep.checkpoint import contents_of
+from tensorkeep.tensor.transfer.jobs import Cutter, Job, JobGroup
 from tensorkeep.tensor.transfer.pieces import SourceRange
 from tensorkeep.tensor.transfer.schedule import Conditions, runs_alone, schedule, should_prefetch
 from tensorkeep.threads import CALLERS_MEMORY, DISK, DISTANT, IN_ORDER, USER_CODE
@@ -98,3 +101,8 @@ def test_which_groups_run_alone(work, is_ordered, expected):
 )
 def test_which_jobs_are_prefetched(pieces, requests, in_caller, expected):
     assert should_prefetch(job(pieces=pieces), requests, in_caller) == expected
+
+
+def test_small_computed_tensors_share_a_job():
+    source = tk.open({str(i): W + i for i in range(9)}).cast("f2")
+    assert len(Cutter(contents_of(source).table, True).jobs) == 1

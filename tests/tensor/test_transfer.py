@@ -4,20 +4,60 @@ import hashlib
 import threading
 import time
 
+import ml_dtypes
 import numpy as np
 import pytest
-from support import Unseekable, assert_same
+from support import Unseekable, W, assert_same
 
 import tensorkeep as tk
+from tensorkeep import threads
 from tensorkeep.checkpoint import contents_of
+from tensorkeep.format.dtypes import U8, Spec
+from tensorkeep.storage.source import Buffer, Source
+from tensorkeep.tensor.checksum import AbandonedError
+from tensorkeep.tensor.stored import Stored
+from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import Meter, Target, transfer
+from tensorkeep.tensor.transfer.jobs import Cutter
+from tensorkeep.tensor.transfer.pieces import Pages
 from tensorkeep.write.intake import take_in
 
-pytestmark = pytest.mark.usefixtures("tiny_chunks")
 ARRAYS = {
-    f"t{i}": np.arange(n, dtype="f4") + i for i, n in enumerate([3, 0, 100, 5, 7, 24, 25, 300])
+    f"t{i}": np.arange(n, dtype="f4") + i for i, n in enumerate([3, 0, 100, 5, 7, 24, 25, 300, 65])
 }
 BYTES = b"".join(array.tobytes() for array in ARRAYS.values())
+
+
+@pytest.fixture(autouse=True)
+def tiny(tiny_chunks, monkeypatch):
+    monkeypatch.setattr("tensorkeep.tensor.transfer.jobs._SMALL_ARRAY", 32)
+    monkeypatch.setattr("tensorkeep.tensor.transfer.running._WORTH_A_WRITE", 24)
+
+
+class Distant(Buffer):
+    """Read as a URL is, and it notes each request."""
+
+    needs, gap = threads.DISTANT, 16
+    view, fetch = Source.view, Source.fetch
+
+    def __init__(self, data):
+        super().__init__(data, "copy")
+        self.asked = []
+
+    def _read(self, offset, out):
+        self.asked.append((offset, out.size))
+        super()._read(offset, out)
+
+
+def ranges_of(source, *ranges):
+    return Table.of_tensors(
+        {str(i): Stored(source, at, Spec(U8, (n,))) for i, (at, n) in enumerate(ranges)}
+    )
+
+
+def pieces_of(table):
+    """For each job, the rows and the bytes of each of its pieces."""
+    return [[(p.stop - p.row, p.size) for p in job.pieces] for job in Cutter(table, True).jobs]
 
 
 class Recording(Target):
@@ -56,7 +96,7 @@ def test_each_byte_arrives_once_at_its_position(table, ordered, hashed):
     for start, data in target.puts if ordered else sorted(target.puts):
         assert start == position and data == BYTES[start : start + len(data)]
         position += len(data)
-    assert position == len(BYTES) and len(target.puts) < 50
+    assert position == len(BYTES) and len(target.puts) < 60
     assert not ordered or target.threads == {caller}
     assert digests == [hashlib.sha256(a).hexdigest() for a in ARRAYS.values() if hashed]
     assert steps == sorted(steps) and steps[-1] == (len(BYTES), len(BYTES), caller)
@@ -83,7 +123,7 @@ def test_small_neighbours_share_a_job_and_a_large_tensor_takes_many(path, mode):
     tk.save(ARRAYS, path)
     transfer(take_in(tk.open(path, mode=mode)), target := Recording(True))
     sizes = [len(data) for _, data in target.puts]
-    assert sizes == [12, *[96] * 4, 16, 48, 96, 96, 4, *[96] * 12, 48]
+    assert sizes == [12, *[96] * 4, 16, 48, 96, 96, 4, *[96] * 12, 48, 96, 96, 68]
 
 
 def test_computing_is_spread_over_threads_and_plain_writes_are_not():
@@ -146,3 +186,122 @@ def test_damage_is_found_in_whichever_tensor_it_lies(name, change):
         tk.load(change(tk.open(bytes(data), mode="copy", verify=True)))
     with pytest.raises(tk.ChecksumError, match="is damaged"):
         tk.save(change(tk.open(bytes(data))), Unseekable(), checksums=True)
+
+
+def test_neighbours_are_one_piece_and_packing_counts_as_wider():
+    small = {f"{i:03}": np.full(2, i, "f4") for i in range(300)}
+    for tensors in (small, tk.open(tk.dumps(small))):
+        assert pieces_of(take_in(tensors)) == [[(12, 96)]] * 25
+    assert pieces_of(take_in({"w": np.zeros(48, ml_dtypes.float4_e2m1fn)})) == [[(1, 12)]] * 2
+    assert pieces_of(take_in({"w": np.zeros(96, "u1")})) == [[(1, 96)]]
+
+
+def test_a_job_of_a_store_counts_the_gaps_that_it_will_read():
+    source = Distant(bytes(range(250)))
+    near, far = [(i * 10, 8) for i in range(10)], [(i * 30, 8) for i in range(8)]
+    assert list(map(len, pieces_of(ranges_of(source, *near)))) == [8, 2]
+    assert list(map(len, pieces_of(ranges_of(source, *far)))) == [4, 4]
+    transfer(ranges_of(source, *near[:5]), target := Recording())
+    assert source.asked == [(0, 48)]
+    assert target.puts == [(0, bytes(i for i in range(48) if i % 10 < 8))]
+
+
+def test_large_pieces_are_written_from_where_they_lie_between_copies_of_small_ones():
+    class Keeping(Recording):
+        def put(self, job, chunks):
+            super().put(job, chunks)
+            self.shared = [np.shares_memory(np.frombuffer(own, "u1"), data) for own in chunks]
+
+    data = np.arange(99, dtype="u1")
+    source = Buffer(data, "view")
+    transfer(ranges_of(source, (0, 4), (10, 30), (50, 4), (60, 4)), target := Keeping())
+    assert target.shared == [False, True, False]
+    assert target.puts == [(0, bytes([*range(4), *range(10, 40), *range(50, 54), *range(60, 64)]))]
+    transfer(ranges_of(source, (0, 4)), target)
+    assert target.shared == [True]
+
+
+def test_a_target_that_cannot_borrow_gets_only_its_own_buffers_on_several_threads():
+    class Pinned(Recording):
+        borrows = False
+
+        def __init__(self):
+            super().__init__()
+            self.buffers = []
+
+        def buffer(self, size):
+            self.buffers.append(buffer := np.empty(size, "u1"))
+            return buffer
+
+        def put(self, job, chunks):
+            assert all(any(own.base is buffer for buffer in self.buffers) for own in chunks)
+            time.sleep(0.005)
+            super().put(job, chunks)
+
+    transfer(take_in(ARRAYS), target := Pinned())
+    assert len(target.threads) > 1 and 1 < len(target.buffers) <= 3
+    transfer(take_in({"w": ARRAYS["t3"]}), target := Pinned())
+    assert [buffer.size for buffer in target.buffers] == [20]
+
+
+def test_a_job_that_is_larger_than_a_chunk_gets_a_buffer_to_match(monkeypatch):
+    monkeypatch.setattr("tensorkeep.tensor.derived._LEAST_OF_EACH_TILE", 40)
+    parts = {name: np.arange(60.0).reshape(30, 2) + i for i, name in enumerate("xy")}
+    source = (
+        tk.open({"a": np.ones(3, "f4")} | parts).cast("float64").concat(["x", "y"], "w", axis=1)
+    )
+    tk.save(source, stream := Unseekable(), threads=1)
+    assert_same(tk.loads(stream.getvalue())["w"], np.concatenate(list(parts.values()), 1))
+
+
+def test_mapped_pages_are_released_in_runs_of_about_two_chunks():
+    class Noting(list):
+        def release(self, *span):
+            self.append(span)
+
+    pages, source = Pages(), Noting()
+    for offset in range(100, 500, 40):
+        pages.touch(source, offset, 40)
+    pages.release()
+    assert source == [(100, 160), (260, 160), (420, 80)]
+
+
+def test_a_cancelled_meter_stops_its_transfers():
+    (meter := Meter(None, 0)).cancel()
+    with pytest.raises(AbandonedError):
+        transfer(take_in(ARRAYS), target := Recording(True), meter)
+    assert len(target.puts) == 1
+
+
+def test_one_tensors_failure_is_not_hidden_by_another_that_waits_to_be_hashed():
+    failed = threading.Event()
+
+    def slow_at_first(block):
+        if block[0] == 0:
+            assert failed.wait(20)
+            time.sleep(0.1)
+        return block
+
+    def failing():
+        time.sleep(0.1)
+        failed.set()
+        raise ZeroDivisionError
+
+    first = tk.combine(slow_at_first, {"a": np.arange(99.0)})
+    source = tk.merge(first, {"b": tk.Lazy("float64", 99, failing, concurrent=True)})
+    with pytest.raises(ZeroDivisionError):
+        transfer(take_in(source), Target(), None, True)
+
+
+def test_two_small_mapped_tensors_are_each_read_into_their_own_array(tmp_path):
+    tk.save({"a": W, "b": -W}, tmp_path / "m")
+    state = {"a": np.zeros_like(W), "b": np.zeros_like(W)}
+    tk.load_into(state, tk.open(tmp_path / "m"))
+    assert_same(state, {"a": W, "b": -W})
+    assert_same(tk.load(tk.open(tmp_path / "m"), mode="copy"), state)
+
+
+def test_checksums_of_packed_dtypes_are_of_the_packed_bytes(tmp_path):
+    tensors = {"q": np.arange(6).astype("float4_e2m1fn"), "w": W}
+    tk.save(tensors, tmp_path / "m", checksums=True)
+    assert_same(tk.load(tmp_path / "m", verify=True, mode="copy"), tensors)

@@ -218,3 +218,10 @@ def test_damage_to_any_tensor_that_a_value_comes_from_is_found(name, tensors):
         tk.dumps(transformed(data).transpose("w"), checksums=True)
     with pytest.raises(tk.ChecksumError, match=name):
         tk.load(transformed(data, verify=True))
+
+
+def test_a_concurrent_lazy_runs_once_for_all_its_parts():
+    lazy = (draws := Draws())(numbers(20, 30))
+    lazy.concurrent = True
+    assert all(part.all() for part in tk.load(tk.open({"w": lazy}).split("w", list("ab"))).values())
+    assert draws.runs == 1

@@ -55,3 +55,21 @@ def test_where_ties_and_functions_that_work_in_place():
 def test_what_does_not_fit_is_named(function, other, message):
     with pytest.raises(ValueError, match=message):
         tk.load(tk.combine(function, {"w": W.astype("f2")}, other))
+
+
+def test_whole_tensors_come_one_name_at_a_time_and_once_for_a_tie(tiny_chunks):
+    seen, big = [], np.arange(600, dtype="f2").reshape(20, 30)
+
+    def normalised(a, b):
+        seen.append((a.shape, a.dtype, b.dtype))
+        return (a + b) / np.linalg.norm(a)
+
+    first = {"a": big, "tied": big, "n": np.arange(3), "one": np.array(4.0)}
+    result = tk.combine(normalised, first, tk.dumps(first), whole=True)
+    wide = big.astype("f4")
+    expected = (2 * wide / np.linalg.norm(wide)).astype("f2")
+    loaded = tk.loads(tk.dumps(result, dedup="none"))
+    assert_same(loaded, {"a": expected, "tied": expected, "n": np.arange(3), "one": np.array(2.0)})
+    assert seen == [((), "f8", "f8"), ((20, 30), "f4", "f4")]
+    with pytest.raises(ValueError, match=r"returned float32 \[30, 20\]"):
+        tk.combine(np.transpose, first, whole=True)["a"]

@@ -146,3 +146,20 @@ def test_set_metadata_covers_every_shard_and_only_safetensors(tmp_path):
     np.save(tmp_path / "a.npy", W)
     with pytest.raises(tk.FormatError, match="numpy file"):
         tk.set_metadata(tmp_path / "a.npy", {})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64", "complex64"])
+def test_diff_gives_the_relative_error_and_the_cosine_of_whole_tensors(dtype):
+    b = (np.random.default_rng(0).standard_normal(3 << 20) * 50).astype(dtype)
+    a = b.copy()
+    a[:300_000] = b[300_000:600_000]  # and the later blocks are equal
+    x, y = (own.astype("complex128").real for own in (a, b))
+    change = tk.diff({"w": a}, {"w": b}).changed["w"]
+    assert change.relative_error == pytest.approx(np.linalg.norm(x - y) / np.linalg.norm(y), 1e-4)
+    assert change.cosine == pytest.approx(x @ y / np.linalg.norm(x) / np.linalg.norm(y), 1e-4)
+
+
+def test_diff_counts_nans_and_leaves_them_out_of_those():
+    result = tk.diff({"w": np.array([np.nan, np.nan, 3, 0])}, {"w": np.array([np.nan, 1, 0, 4])})
+    assert result.nans == {"w": (2, 1)} and result.changed["w"] == tk.Change("values", np.inf, 3)
+    assert (result.changed["w"].relative_error, result.changed["w"].cosine) == (1.25, 0)

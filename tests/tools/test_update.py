@@ -239,3 +239,18 @@ def test_the_work_grows_in_step_with_names_ties_and_shards(tmp_path, in_place):
         return next(lines)
 
     assert lines_run(512) < 4.4 * lines_run(128)
+
+
+def test_a_new_shard_has_the_first_ones_metadata_which_is_the_checkpoints(tmp_path):
+    files = tk.save({"a": W, "b": -W}, tmp_path, max_shard_size=24, metadata={"k": "v"}).files
+    tk.set_metadata(files[1], {"k": "other"})
+    assert tk.open(tk.update(tmp_path, {"c": W}).files[0]).metadata == {"k": "v"}
+
+
+def test_adding_to_a_tree_fills_a_gap_in_a_list_of_plain_values(tmp_path):
+    tk.save_tree({"w": W, "l": [1, W + 1, 2], "p": [1, 2]}, tmp_path / "m")
+    tk.update(tmp_path / "m", {}, drop=["l.1"])
+    tk.update(tmp_path / "m", {"l.1": -W, "x": W + 2})
+    tree = tk.load_tree(tmp_path / "m")
+    assert (tree["l"][::2], tree["p"]) == ([1, 2], [1, 2])
+    assert_same(tree["l"][1], -W)

@@ -5,6 +5,7 @@ import pickle
 import signal
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from linecache import getline
 
@@ -135,6 +136,7 @@ def test_a_callback_may_save(tmp_path, hook):
     def again(*_):
         while once:
             once.pop()
+            time.sleep(0.2)  # so that the end of the block must wait for it
             saver.save({"w": -W}, tmp_path / "again")
 
     with tk.BackgroundSaver() as saver:
@@ -228,9 +230,11 @@ def test_saves_at_exit_are_written(tmp_path):
         options = {"max_shard_size": 72, "progress": slow, "executor": ThreadPoolExecutor()}
         atexit.register(saver.save, tensors, sys.argv[1] + "/hook", **options)
         saver.save(tensors, sys.argv[1] + "/running", **options)
+        slower = lambda *_: time.sleep(0.7)
+        tk.BackgroundSaver().save(tensors, sys.argv[1] + "/alone", progress=slower)
     """
     run_python(code, tmp_path)
-    for name in ("hook", "running"):
+    for name in ("hook", "running", "alone"):
         assert_same(tk.load(tmp_path / name), dict.fromkeys("ab", np.ones(9)))
 
 
@@ -259,3 +263,33 @@ def test_the_snapshot_and_the_write_keep_to_the_threads_asked_for(tmp_path, tiny
         with tk.BackgroundSaver() as saver:
             saver.save(given, tmp_path / "m", **options)
     assert seen == {threading.get_ident()}
+
+
+def test_a_saver_holds_on_to_no_finished_save():
+    with tk.BackgroundSaver() as saver:
+        first = weakref.ref(saver.save({"w": W}, io.BytesIO()))
+        for _ in range(2):
+            saver.wait()
+            saver.save({"w": W}, io.BytesIO())
+        gc.collect()
+        assert first() is None
+
+
+def test_a_save_whose_thread_has_not_started_yet_is_still_waited_for(monkeypatch):
+    from tensorkeep.tree.background import _Save
+
+    saver, seen, start = tk.BackgroundSaver(), [], _Save.start
+    monkeypatch.setattr(
+        _Save, "start", lambda own: (saver._running(), seen.extend(saver._saves), start(own))
+    )
+    with saver:
+        saver.save({"w": W}, io.BytesIO())
+    assert len(seen) == 1
+
+
+def test_failures_come_in_the_order_in_which_they_happened():
+    saver = tk.BackgroundSaver()
+    saver._failures += [OSError("first"), OSError("second")]
+    for message in ("first", "second"):
+        with pytest.raises(OSError, match=message):
+            saver.wait()

@@ -3,29 +3,40 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import re
 import sys
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import tensorkeep as tk
 from tensorkeep.checkpoint import contents_of
 from tensorkeep.cli import sources
-from tensorkeep.cli.side_files import SideFiles
 from tensorkeep.cli.terminal import progress_bar, say, say_table
 from tensorkeep.display.outline import counted, human_size
-from tensorkeep.errors import listed, redacted, redirecting
-from tensorkeep.format import dtypes, index, skeleton
+from tensorkeep.errors import listed, quoted, redacted, redirecting, warn
+from tensorkeep.format import index, skeleton
 from tensorkeep.format.dtypes import Array
-from tensorkeep.lora.placing import HEAD, untied
+from tensorkeep.lora.files import CONFIG_FILE
+from tensorkeep.pretrained.saving import ModelFolder
 from tensorkeep.storage import atomic
+from tensorkeep.storage.beside import read_config
 from tensorkeep.storage.locating import locate
 from tensorkeep.storage.location import Location
+from tensorkeep.transform.names import lists_in
 from tensorkeep.write.plan import plan
-from tensorkeep.write.settings import settings_of, shard_bytes
+from tensorkeep.write.save import write
+from tensorkeep.write.settings import Settings, checked, shard_bytes
+
+EXAMPLES = r"""examples:
+  tensorkeep convert model.pt model.safetensors --root model
+  tensorkeep convert BASE OUT --lora ADAPTER --copy-files
+  tensorkeep convert --dequantize BASE OUT --copy-files
+  tensorkeep convert BASE OUT --copy-files --exclude 'layers\.[45]\.' \
+      --renumber-only 'layers\.(\d+)'
+  tensorkeep convert A B OUT --average --cast bf16 --max-shard-size 5GB"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,11 +66,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--average", action="store_true", help="take the mean of the sources, and do not merge them"
     )
     add(
+        "--tie",
+        action="append",
+        default=[],
+        nargs=2,
+        metavar=("NAME", "TARGET"),
+        help="make NAME a second name of the tensor TARGET; repeatable",
+    )
+    add(
         "--lora",
         action="append",
         default=[],
         metavar="PATH[:SCALE]",
         help="merge a peft folder, or a kohya or diffusers file; repeatable",
+    )
+    add(
+        "--lora-rename",
+        action="append",
+        default=[],
+        nargs=2,
+        metavar=("PATTERN", "REPLACEMENT"),
+        help="give the adapters' tensors the checkpoint's names; repeatable",
     )
     add(
         "--select",
@@ -84,6 +111,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="\\1 is a group; repeatable",
     )
     add("--renumber", action="store_true", help="close the gaps in numbered modules")
+    add(
+        "--renumber-only",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="the same, for only the numbers that its one group captures; repeatable",
+    )
     add("--layout", nargs=2, metavar=("SOURCE", "TARGET"), help="pytorch, flax, keras or burn")
     add(
         "--kind",
@@ -108,7 +142,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--copy-files",
         action="store_true",
-        help="carry the first source's config and tokenizer along",
+        help="write a model folder: carry the config and tokenizer along, and make the config fit",
+    )
+    add(
+        "--config",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="with --copy-files, set a key of config.json; VALUE is JSON, or else text; repeatable",
     )
     add("--dry-run", action="store_true", help="list the old and new names, and write nothing")
     add("--force", action="store_true", help="overwrite DEST")
@@ -117,6 +158,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.kind and not args.layout:
         raise ValueError("--kind needs --layout.")
+    if args.lora_rename and not args.lora:
+        raise ValueError("--lora-rename needs --lora.")
+    if args.config and not args.copy_files:
+        raise ValueError("--config needs --copy-files.")
     if args.saturate and not (args.cast or args.cast_ints):
         raise ValueError("--saturate needs --cast or --cast-ints.")
     if args.dest.lower().endswith((".pt", ".pth", ".ckpt", ".npz", ".npy", ".gguf")):
@@ -132,24 +177,31 @@ def run(args: argparse.Namespace) -> int:
         _refuse_overwrite(args.dest, naming)
     opened = sources.open_all(args.sources, args)
     merged = _joined(opened, args)
-    adapted = merged.adapt(*[_lora(argument, args.repair) for argument in args.lora])
+    adapters = [_lora(argument, args.repair) for argument in args.lora]
+    adapted = merged
+    for name, target in args.tie:
+        adapted = adapted.select(where=lambda own, _, name=name: own != name).tie(name, target)  # type: ignore[misc]
+    for adapter, scale in adapters:
+        adapted = adapted.adapt(tk.adapters.lora(adapter, scale=scale, rename=args.lora_rename))
     result = _transformed(adapted, args)
-    folder = locate(args.dest) if naming else locate(args.dest).parent()
-    side_files = _side_files(merged, adapted, folder, args) if args.copy_files else None
     kept = contents_of(result).nesting
     if not (kept and kept.record):
         warnings.filterwarnings("ignore", "The plain values")  # they are listed below
+    folder = locate(args.dest) if naming else locate(args.dest).parent()
+    sides = [opened[0], *[adapter for adapter, _ in adapters]]
+    model = _model_folder(result, sides, folder, args) if args.copy_files else None
+    options = {"dedup": args.dedup, "checksums": args.checksums, "max_shard_size": shard_size}
+    if naming:
+        options |= {"stem": args.stem or (model and model.stem), "variant": args.variant}
+    target, settings = checked(args.dest, options)
     if args.dry_run:
-        settings = settings_of(
-            dedup=args.dedup, checksums=args.checksums, max_shard_size=shard_size
-        )
-        plan(result, settings)  # fails where the save would
+        model.plan(settings) if model else plan(result, settings)  # fails where the save would
         _list_changes(merged, result)
     else:
-        _write(result, shard_size, args)
-        if side_files:
-            side_files.copy_to(folder)
-            say(f"Carried along: {listed(side_files.names)}.")
+        _write(result, model, target, folder, settings)
+    if model and model.edit and model.edit.changed:
+        changes = [f"{key} = {quoted(value, 60)}" for key, value in model.edit.changed.items()]
+        say(f"Set in config.json: {', '.join(changes)}.")
     for name, checkpoint in zip(args.sources, opened, strict=True):
         if not (kept and kept.record) and (values := _plain_values(checkpoint)):
             say(f"Left out of {redacted(name)}, as they are not tensors: {listed(values)}.")
@@ -171,53 +223,67 @@ def _mean(first: Array, *others: Array) -> Array:
     return first
 
 
-def _lora(argument: str, repair: bool) -> Callable[[tk.Checkpoint], tk.Checkpoint]:
+def _lora(argument: str, repair: bool) -> tuple[tk.Checkpoint, float]:
     found = re.fullmatch(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)", argument)
     is_whole = found is None or os.path.exists(argument)
     path, scale = (found[1], float(found[2])) if found and not is_whole else (argument, 1.0)
     with redirecting("--stem", "That does not apply to --lora: name the adapter's file."):
-        return tk.adapters.lora(tk.open(path, repair=repair), scale=scale)
+        return tk.open(path, repair=repair), scale
 
 
-def _side_files(
-    base: tk.Checkpoint, adapted: tk.Checkpoint, folder: Location, args: argparse.Namespace
-) -> SideFiles:
-    before, after = contents_of(base), contents_of(adapted)
-    if before.file is None:
+def _model_folder(
+    result: tk.Checkpoint, sides: list[tk.Checkpoint], folder: Location, args: argparse.Namespace
+) -> ModelFolder:
+    """`sides` are the first source and the adapters. What lies beside a lone LoRA file stays."""
+    base, *adapters = [contents_of(side).file for side in sides]
+    if base is None:
         raise ValueError("--copy-files needs a first source that lies in a folder.")
-    changes: dict[str, Any] = {}
-    is_plain = bool(args.dequantize)
-    if dtype := args.cast or args.dequantize:
-        changes["dtype"] = dtypes.resolve(dtype).name
-    if any(name.endswith(HEAD) for names in untied(before.table, after.table) for name in names):
-        changes["tie_word_embeddings"] = False
-    side_files = SideFiles(before.file, changes, is_plain)
+    folders = [base.parent(), *[a.parent() for a in adapters if a and read_config(a, CONFIG_FILE)]]
+    model = ModelFolder(
+        result, folders, contents_of(sides[0]).table, dict(map(_key_value, args.config))
+    )
+    for message in model.edit.contradictions if model.edit else ():
+        warn(f"The config does not fit the weights. {message}")
     with suppress(FileNotFoundError):
-        if not args.force and (taken := set(side_files.names).intersection(folder.names())):
+        if not args.force and (taken := model.files.keys() & set(folder.names())):
             raise ValueError(
                 f"{folder.label or '.'} holds {listed(sorted(taken))} already. "
                 "Pass --force to overwrite them."
             )
-    return side_files
+    return model
 
 
-def _write(result: tk.Checkpoint, shard_size: int | None, args: argparse.Namespace) -> None:
+def _key_value(argument: str) -> tuple[str, Any]:
+    key, equals, text = argument.partition("=")
+    if not key or not equals:
+        raise ValueError(f"--config takes KEY=VALUE, not {quoted(argument)}.")
+    try:
+        return key, json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return key, text
+
+
+def _write(
+    result: tk.Checkpoint,
+    model: ModelFolder | None,
+    target: Any,
+    folder: Location,
+    settings: Settings,
+) -> None:
     with progress_bar("writing") as report:
-        saved = tk.save(
-            result,
-            args.dest,
-            dedup=args.dedup,
-            max_shard_size=shard_size,
-            checksums=args.checksums,
-            progress=report,
-            stem=args.stem if shard_size else None,
-            variant=args.variant if shard_size else None,
+        settings = settings._replace(progress=report)
+        saved = (
+            model.save(target, folder, settings)
+            if model
+            else write(plan(result, settings), target, settings)
         )
     say(
-        f"Wrote {counted(len(result), 'tensor')} to {redacted(args.dest)}: "
+        f"Wrote {counted(len(result), 'tensor')} to {target.label}: "
         f"{counted(len(saved.files), 'file')}, {human_size(saved.nbytes)}."
     )
-    if saved.aliases:
+    if model:
+        say(f"Carried along: {listed(model.files)}.")
+    elif saved.aliases:
         say(
             "Stored as aliases, which other libraries do not see (--dedup none writes them): "
             f"{listed(saved.aliases, 5)}."
@@ -243,13 +309,18 @@ def _refuse_overwrite(dest: str, naming: index.Naming | None) -> None:
 
 
 def _transformed(checkpoint: tk.Checkpoint, args: argparse.Namespace) -> tk.Checkpoint:
+    whole = lists_in(checkpoint if args.renumber else ())
     checkpoint = sources.selected(checkpoint, args.select)
     if args.exclude:
         checkpoint = checkpoint.select(exclude=args.exclude)
+    if args.renumber:
+        _warn_of_intact_lists(whole, lists_in(checkpoint))
     if args.rename:
         checkpoint = checkpoint.rename(*args.rename)
     if args.renumber:
         checkpoint = checkpoint.renumber()
+    for pattern in args.renumber_only:
+        checkpoint = checkpoint.renumber(pattern)
     if args.layout:
         kinds: dict[str, str] = {}
         for pattern, kind in args.kind:
@@ -260,6 +331,16 @@ def _transformed(checkpoint: tk.Checkpoint, args: argparse.Namespace) -> tk.Chec
             args.cast, ints=args.cast_ints, overflow="saturate" if args.saturate else "error"
         )
     return checkpoint
+
+
+def _warn_of_intact_lists(before: dict[Any, set[int]], after: dict[Any, set[int]]) -> None:
+    """The gaps of an nn.Sequential stand for layers with no weights, and must stay."""
+    paths = [path for path, own in after.items() if own == before[path] and max(own) >= len(own)]
+    if paths:
+        warn(
+            f"--renumber also moves the modules of {listed(map('.'.join, paths), 5)}, from which "
+            "nothing was dropped. To leave those alone, pass --renumber-only PATTERN instead."
+        )
 
 
 def _list_changes(before: tk.Checkpoint, after: tk.Checkpoint) -> None:

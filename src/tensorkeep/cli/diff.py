@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import argparse
-from dataclasses import asdict
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from math import prod
+from typing import Any
 
 import tensorkeep as tk
 from tensorkeep.cli import sources
@@ -19,6 +23,18 @@ from tensorkeep.cli.terminal import (
 )
 from tensorkeep.errors import quoted, redacted
 
+# Each gives the worst change the lowest key. Another shape is worse than any number.
+_ORDERS: dict[str, Callable[[str, tk.Change], Any]] = {
+    "relative": lambda _, c: -math.inf if c.relative_error is None else -c.relative_error,
+    "error": lambda _, c: -math.inf if c.max_error is None else -c.max_error,
+    "cosine": lambda _, c: -math.inf if c.cosine is None else c.cosine,
+    "count": lambda _, c: -math.inf if c.count is None else -c.count,
+    "name": lambda name, _: name,
+}
+EXAMPLES = """examples:
+  tensorkeep diff A B --sort error
+  tensorkeep diff FULL HALF --ignore-dtype --rtol 0.004"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", help=sources.HELP)
@@ -27,19 +43,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--rtol", type=float, default=0.0, help="tolerance relative to B's value (default 0)"
     )
     parser.add_argument("--atol", type=float, default=0.0, help="absolute tolerance (default 0)")
+    parser.add_argument(
+        "--ignore-dtype", action="store_true", help="compare only values, so that a cast can pass"
+    )
+    parser.add_argument(
+        "--select",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="compare only the names that match this regular expression; repeatable",
+    )
+    parser.add_argument(
+        "--sort",
+        nargs="?",
+        const="relative",
+        choices=_ORDERS,
+        help="list the worst first, by default by relative error",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     sources.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     a, b = sources.open_all([args.a, args.b], args)
+    if args.select:
+        sources.selected(tk.merge(a, b, on_conflict="first"), args.select)  # each must match a side
+        warnings.filterwarnings("ignore", "The pattern")
+        a, b = a.select(*args.select), b.select(*args.select)
     with progress_bar("comparing") as report:
         result = tk.diff(a, b, rtol=args.rtol, atol=args.atol, progress=report)
+    changes = [(n, c) for n, c in result.changed.items() if c.count != 0 or not args.ignore_dtype]
+    if args.sort:
+        changes.sort(key=lambda pair: _ORDERS[args.sort](*pair))
+    result = replace(result, changed=dict(changes))
     plain = {"plain_a": result.plain_a, "plain_b": result.plain_b}
     names = list(result.plain_a | result.plain_b)
     if args.json:
         changed = {
-            name: asdict(c) | {"max_error": json_number(c.max_error)}
+            name: asdict(c)
+            | {key: json_number(getattr(c, key)) for key in ("max_error", "relative_error")}
             for name, c in result.changed.items()
         }
         say_json(
@@ -48,6 +90,7 @@ def run(args: argparse.Namespace) -> int:
                 "only_a": result.only_a,
                 "only_b": result.only_b,
                 "changed": changed,
+                **({"nans": result.nans} if result.nans else {}),
                 **({key: json_values(own) for key, own in plain.items()} if names else {}),
             }
         )
@@ -64,9 +107,18 @@ def run(args: argparse.Namespace) -> int:
             parts.append(
                 f"{change.count:,} of {prod(old.shape):,} values differ, largest error "
                 f"{change.max_error:.4g}"
+                + (
+                    ""
+                    if change.relative_error is None
+                    else f", relative {change.relative_error:.3g}"
+                )
+                + ("" if change.cosine is None else f", cosine {change.cosine:.6f}")
             )
         lines.append(f"{name}: {'; '.join(parts)}")
     say_some(lines, SEE_JSON)
+    say_some(
+        [f"NaNs in {n}: {x:,} in A, {y:,} in B" for n, (x, y) in result.nans.items()], SEE_JSON
+    )
     shown = [
         [quoted(own[n], 60) if n in own else "(absent)" for n in names] for own in plain.values()
     ]

@@ -28,6 +28,10 @@ from tensorkeep.errors import quoted
 _BAR = 20
 _STATS_HEADINGS = ["min", "max", "mean", "std", "nan", "inf", "histogram"]
 
+EXAMPLES = """examples:
+  tensorkeep inspect model.safetensors --tree --depth 2
+  tensorkeep inspect FOLDER --stats --select mlp"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help=sources.HELP)
@@ -73,13 +77,19 @@ def run(args: argparse.Namespace) -> int:
         ]
         names = list(checkpoint)
     right = [3, 4] if args.tree else [3]
+    spare = [5] if args.tree else []
     if stats is not None:
+        # The name and the counts of NaNs and infinities are the last to go.
+        first = len(rows[0])
+        spare += [*range(3, min(first, 5)), first + 6, 2, first + 2, first + 3, 1, first, first + 1]
         right += range(len(rows[0]), len(rows[0]) + 6)
         rows[0] += _STATS_HEADINGS
         for row, name in zip(rows[1:], names, strict=True):
             row += _stats_cells(stats.get(name) if row[1] else None)
-    say_table(rows, right)
+    say_table(rows, right, spare=spare)
     say()
+    bad = {name: own for name, own in (stats or {}).items() if own.nan or own.inf}
+    say_some([f"not finite: {n} ({s.nan:,} NaN, {s.inf:,} inf)" for n, s in bad.items()], SEE_JSON)
     say_some(
         [f"alias: {name} -> {target}" for name, target in checkpoint.aliases.items()], SEE_JSON
     )

@@ -10,6 +10,9 @@ from tensorkeep.cli import sources
 from tensorkeep.cli.terminal import progress_bar, say
 from tensorkeep.errors import listed, quoted, redirecting
 
+EXAMPLES = """examples:
+  tensorkeep meta model.safetensors --set license=mit --delete step"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(

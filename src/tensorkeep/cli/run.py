@@ -15,6 +15,7 @@ from tensorkeep import __version__
 from tensorkeep.cli import convert, diff, inspect, meta, verify
 from tensorkeep.cli.terminal import describe, say
 from tensorkeep.errors import addressing, listed
+from tensorkeep.format import dtypes
 
 _COMMANDS = {"inspect": inspect, "verify": verify, "diff": diff, "convert": convert, "meta": meta}
 
@@ -38,11 +39,28 @@ def _parser() -> argparse.ArgumentParser:
     for name, module in _COMMANDS.items():
         # No abbreviations: a flag that is added later would make one ambiguous.
         command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            allow_abbrev=False,
+            epilog=module.EXAMPLES,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser
+
+
+def _with_dtype(words: list[str]) -> list[str]:
+    """The dtype after --dequantize is optional, and argparse would take a source for it."""
+    for i, word in enumerate(words[:-1]):
+        if word == "--dequantize":
+            try:
+                is_dtype = dtypes.resolve(words[i + 1]).family == "float"
+            except (TypeError, ValueError, SyntaxError):
+                is_dtype = False
+            words[i] += "" if is_dtype else "=bfloat16"
+    return words
 
 
 def _expand_wildcards(args: argparse.Namespace) -> None:
@@ -66,7 +84,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and argv is None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        args = _parser().parse_args(argv)
+        args = _parser().parse_args(_with_dtype(list(sys.argv[1:] if argv is None else argv)))
         if os.name == "nt":
             _expand_wildcards(args)
         with addressing("command line"), warnings.catch_warnings():

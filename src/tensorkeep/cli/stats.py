@@ -11,6 +11,8 @@ import numpy as np
 from tensorkeep.format.dtypes import Array
 from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import Tensor
+from tensorkeep.tensor.table import Table
+from tensorkeep.tensor.transfer import Progress
 
 BINS = 16
 _BLOCK = 1 << 17
@@ -39,6 +41,25 @@ def _each_piece(tensor: Tensor, take: Callable[[Array], None]) -> None:
                 take(piece if piece.dtype.kind in "iu" else piece.astype(np.float64))
 
     loading.stream(tensor, take_block)
+
+
+def count_nonfinite(table: Table, progress: Progress) -> dict[str, tuple[int, int]]:
+    """The numbers of NaNs and of infinities, for each tensor that has any. It takes one pass."""
+    tensors = {n: e.tensor for n, e in table.items() if e.tensor.dtype.kind not in "biu"}
+    total, done, found = sum([tensor.spec.nbytes for tensor in tensors.values()]), 0, {}
+    for name, tensor in tensors.items():
+        counts = [0, 0]
+
+        def add(piece: Array, counts: list[int] = counts) -> None:
+            if bad := piece.size - int(np.count_nonzero(np.isfinite(piece))):
+                counts[0] += (nans := int(np.count_nonzero(np.isnan(piece))))
+                counts[1] += bad - nans
+
+        loading.stream(tensor, add)
+        progress(done := done + tensor.spec.nbytes, total)
+        if any(counts):
+            found[name] = counts[0], counts[1]
+    return found
 
 
 def measure(tensor: Tensor) -> Stats:

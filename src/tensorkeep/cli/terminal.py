@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import sys
+import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,8 @@ from tensorkeep.errors import Error, printable, redacted
 SEE_JSON = " (--json lists them all)"
 _MOST_LINES = 20
 _LEAST_NAME = 16
+_WHOLE_NAME = 56  # a name of this length is worth more than the spare columns
+_LONGEST_LINE = 400
 
 
 def describe(error: Exception) -> str:
@@ -35,7 +38,10 @@ def describe(error: Exception) -> str:
 
 
 def say(line: str = "", error: bool = False) -> None:
-    print(printable(line), file=sys.stderr if error else sys.stdout)
+    text = printable(line)
+    if error and len(text) > _LONGEST_LINE:
+        text = textwrap.fill(text, 100, subsequent_indent="  ", break_on_hyphens=False)
+    print(text, file=sys.stderr if error else sys.stdout)
 
 
 def say_some(lines: Sequence[str], rest: str) -> None:
@@ -69,9 +75,15 @@ def json_values(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def say_table(
-    rows: Sequence[Sequence[str]], right: Sequence[int] = (), names: Sequence[int] = (0,)
+    rows: Sequence[Sequence[str]],
+    right: Sequence[int] = (),
+    names: Sequence[int] = (0,),
+    spare: Sequence[int] = (),
 ) -> None:
-    """Aligned columns. On a terminal, the columns `names` lose their middles until the rest fit."""
+    """Print aligned columns.
+
+    To fit a terminal, the columns `spare` are left out in turn. Then `names` lose their middles.
+    """
     cells = [[printable(cell) for cell in row] for row in rows]
     most = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
     # Elsewhere nothing is cut, and one very long name does not push every other row aside.
@@ -79,6 +91,10 @@ def say_table(
         max((len(c) for c in column if most or len(c) <= 100), default=0)
         for column in zip(*cells, strict=True)
     ]
+    for column in spare if most else ():
+        wanted = [min(w, _WHOLE_NAME) if i in names else w for i, w in enumerate(widths) if w >= 0]
+        if sum(wanted) + 2 * (len(wanted) - 1) > (most or 0):
+            widths[column] = -2  # with the gap after it, nothing
     for left in range(len(names), 0, -1) if most and rows else ():
         column = sorted(names, key=widths.__getitem__)[left - 1]
         over = sum(widths) + 2 * (len(widths) - 1) - (most or 0)
@@ -87,6 +103,7 @@ def say_table(
         padded = [
             c.rjust(w) if i in right else (_shortened(c, w) if most else c).ljust(w)
             for i, (c, w) in enumerate(zip(row, widths, strict=True))
+            if w >= 0
         ]
         line = "  ".join(padded).rstrip()
         print(line if not most or len(line) <= most else line[: most - 1] + glyphs("…", "~"))

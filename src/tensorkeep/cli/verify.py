@@ -3,37 +3,71 @@
 from __future__ import annotations
 
 import argparse
+from typing import Any
 
 import tensorkeep as tk
+from tensorkeep.checkpoint import contents_of
 from tensorkeep.cli import sources
-from tensorkeep.cli.terminal import describe, progress_bar, say, say_some
+from tensorkeep.cli.stats import count_nonfinite
+from tensorkeep.cli.terminal import SEE_JSON, describe, progress_bar, say, say_json, say_some
 from tensorkeep.display.outline import counted
-from tensorkeep.errors import redacted
+from tensorkeep.errors import quoted, redacted
+
+EXAMPLES = """examples:
+  tensorkeep verify model.safetensors
+  tensorkeep verify FOLDER --finite --json"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="+", metavar="SRC", help=sources.HELP)
+    parser.add_argument(
+        "--finite", action="store_true", help="also count a NaN or an infinity as a problem"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
     sources.add_arguments(parser, root=False)
 
 
 def run(args: argparse.Namespace) -> int:
-    return max([_verify(name, args) for name in args.sources])
+    status, reports = 0, []
+    for name in args.sources:
+        try:
+            report = _verify(name, args)
+        except OSError as error:  # one missing file should not hide the state of the others
+            say(f"tensorkeep: error: {describe(error)}", error=True)
+            report, status = {"ok": False, "problems": [describe(error)], "checked": 0}, 2
+        else:
+            status = max(status, int(not report["ok"]))
+            if not args.json:
+                _show(redacted(name), report)
+        reports.append({"source": redacted(name), **report})
+    if args.json:
+        say_json({"ok": not status, "sources": reports})
+    return status
 
 
-def _verify(name: str, args: argparse.Namespace) -> int:
-    try:
-        with progress_bar("checking") as report:
-            result = tk.verify(sources.source(name), progress=report, **sources.options(name, args))
-    except OSError as error:  # one missing file should not hide the state of the others
-        say(f"tensorkeep: error: {describe(error)}", error=True)
-        return 2
-    name = redacted(name)
-    if not result.ok:
-        say(f"{name}: {counted(len(result.problems), 'problem')}")
-        say_some([f"  {problem}" for problem in result.problems], "")
-        return 1
-    if result.checked:
-        say(f"{name}: ok (structure, and the checksums of {counted(result.checked, 'tensor')})")
+def _verify(name: str, args: argparse.Namespace) -> dict[str, Any]:
+    source, options = sources.source(name), sources.options(name, args)
+    with progress_bar("checking") as progress:
+        result = tk.verify(source, progress=progress, **options)
+    problems, more = list(result.problems), {}
+    if args.finite and result.ok:
+        with progress_bar("reading") as progress:
+            found = count_nonfinite(contents_of(tk.open(source, **options)).table, progress)
+        problems += [
+            f"tensor {quoted(own)} holds {nan:,} NaN and {inf:,} infinite values"
+            for own, (nan, inf) in found.items()
+        ]
+        more["nonfinite"] = {own: {"nan": nan, "inf": inf} for own, (nan, inf) in found.items()}
+    return {"ok": not problems, "problems": problems, "checked": result.checked, **more}
+
+
+def _show(name: str, report: dict[str, Any]) -> None:
+    finite = "; all values are finite" if "nonfinite" in report else ""
+    if not report["ok"]:
+        say(f"{name}: {counted(len(report['problems']), 'problem')}")
+        say_some([f"  {problem}" for problem in report["problems"]], SEE_JSON)
+    elif report["checked"]:
+        checked = counted(report["checked"], "tensor")
+        say(f"{name}: ok (structure, and the checksums of {checked}{finite})")
     else:
-        say(f"{name}: ok (structure only: it records no checksums)")
-    return 0
+        say(f"{name}: ok (structure only: it records no checksums{finite})")

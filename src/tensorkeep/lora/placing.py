@@ -1,28 +1,24 @@
-"""Where each part of an adapter goes in its base."""
+"""Finds where each part of an adapter goes in a table, and applies it there."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from math import prod
-
-import numpy as np
+from collections.abc import Callable, Collection
 
 from tensorkeep.errors import listed, quoted
-from tensorkeep.lora.files import Adapter, Update
-from tensorkeep.lora.merging import merged
-from tensorkeep.quantized import signs
-from tensorkeep.tensor.base import Reindex, Tensor, readable
-from tensorkeep.tensor.reshaping import reshape
-from tensorkeep.tensor.rounding import cast
-from tensorkeep.tensor.stored import InMemory
+from tensorkeep.lora import weights
+from tensorkeep.lora.conversion import LiveModel
+from tensorkeep.lora.files import TASK_HEAD, Adapter, Replacement, Update
+from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.table import Entry, Table
 from tensorkeep.transform.choice import changed
 
-HEAD = "lm_head.weight"
-_VOCABULARY = re.compile(r"(^|\.)(wte|embed_tokens|word_embeddings|shared)\.weight$")
-_ONE = InMemory(np.ones((1, 1), np.float32), "")
 _WRAPPER = re.compile(r"^(model\.diffusion_model|[^.]+)\.")
+_ANY_HEAD = re.compile(rf"{TASK_HEAD.pattern}|head\.")
+
+
+class UnplacedError(ValueError):
+    """Names and shapes do not say where, or which way round, a part of the adapter goes."""
 
 
 class _Names:
@@ -46,140 +42,130 @@ class _Names:
         return None
 
 
-def apply(base: Table, adapter: Adapter, scale: float, may_be_tied: bool) -> Table:
-    """`may_be_tied` says that the output layer may be the embedding, and so not be stored."""
-    signs.refuse(base, "LoRA")
-    wanted = {*adapter.replacements, *[f"{update.module}.weight" for update in adapter.updates]}
-    if HEAD in wanted and (implied := _implied_head(base, may_be_tied)):
-        base = base.replace({}, [(HEAD, base[implied])])
-    names, lost = _Names(base), list(adapter.strays)
-    new: dict[str, Tensor] = {}
-    added = []
-    for own, (name, tensor, may_be_new) in adapter.replacements.items():
-        place = names.find(own)
-        if place is None:
-            added += [(own, Entry(tensor, name))] if may_be_new else []
-            lost += [] if may_be_new else [name]
-        else:
-            old = base[place].tensor.spec.element
-            new[place] = (
-                cast(tensor, old, place) if old.family == tensor.spec.element.family else tensor
+class Placing:
+    """One adapter on one table. With `model`, the table has that model's live names."""
+
+    def __init__(
+        self, table: Table, adapter: Adapter, vocabularies: Collection[int], model: LiveModel | None
+    ) -> None:
+        self._table, self._adapter, self._model = table, adapter, model
+        self._vocabularies = vocabularies  # the numbers of rows that may be resized
+        self.find: Callable[[str], str | None] = (
+            (lambda name: name if name in table else None) if model else _Names(table).find
+        )
+        self._lost = list(adapter.strays)
+        self._ties = {name: names for names in (model.ties if model else ()) for name in names}
+        self._by_module: dict[str, list[str]] = {}
+        for name in model.names if model else table:
+            self._by_module.setdefault(name.rpartition(".")[0], []).append(name)
+
+    def apply(self, scale: float) -> Table:
+        table = self._replaced()
+        layouts, updated = _inputs_first(table), {}
+        for update in self._adapter.updates:
+            place, parameter = self._place_of(update)
+            bias = place and place.removesuffix("weight") + "bias"
+            if place is None or place in updated or ("bias" in update.parts and bias not in table):
+                self._lost += update.names
+                continue
+            weight = table[place].tensor
+            is_fused = parameter is not None and len(weight.shape) == 3
+            strength = scale * update.strength(parameter, weight.shape[0] if is_fused else 1)
+            inputs_first = (
+                (is_fused or parameter is None)
+                and weights.is_square(weight, update)
+                and self._is_inputs_first(place, update, None if is_fused else layouts)
             )
-    table = changed(base, new)
-    layouts = _inputs_first(table)
-    updated: dict[str, Tensor] = {}
-    for update in adapter.updates:
-        place = names.find(f"{update.module}.weight")
-        own_bias = place and place.removesuffix("weight") + "bias"
-        if place is None or place in updated or ("bias" in update.parts and own_bias not in table):
-            lost += update.names
-            continue
-        parent = place.rsplit(".", 2)[0] if place.count(".") > 1 else ""
-        inputs_first = layouts.get(parent, update.inputs_first)
-        weight = _weight(table, place, update, scale * update.scale, inputs_first)
-        updated[place] = update.early.informing(weight)
-        if own_bias and "bias" in update.parts:
-            bias = _bias(table, own_bias, update, scale * update.scale)
-            updated[own_bias] = update.early.informing(bias)
-    if lost:
-        raise ValueError(
-            f"{len(lost):,} of the adapter's tensors have no place of their own in the checkpoint: "
-            f"{listed(lost)}. Its names are {listed(base, 3)}. Rename either side so that they "
-            "agree, or select the part of the adapter that is for this checkpoint."
+            merge = weights.with_experts if is_fused else weights.with_factors
+            updated[place] = update.early.informing(
+                merge(weight, place, update, strength, inputs_first)
+            )
+            if bias and "bias" in update.parts:
+                new = weights.with_bias(table[bias].tensor, bias, update, strength)
+                updated[bias] = update.early.informing(new)
+        if self._lost:
+            raise UnplacedError(
+                f"{len(self._lost):,} of the adapter's tensors have no place of their own in the "
+                f"checkpoint: {listed(self._lost, 5)}. Its names are {listed(table, 3)}."
+            )
+        return changed(table, updated)
+
+    def _replaced(self) -> Table:
+        """The table with the tensors that the adapter holds whole, and its trained tokens."""
+        table, new, added = self._table, dict[str, Tensor](), dict[str, Entry]()
+        with_rows = {own.target for own in self._adapter.replacements if own.rows is not None}
+        for own in self._adapter.replacements:
+            place = self.find(own.target)
+            if place is None and self._may_add(own):
+                added[own.target] = Entry(weights.replaced(None, own.target, own, False), own.name)
+            elif place is None:
+                self._lost.append(own.name)
+            else:
+                old = new.get(place, table[place].tensor) if own.rows else table[place].tensor
+                is_head = _ANY_HEAD.search(place) is not None
+                may_resize = is_head or bool(old.shape and old.shape[0] in self._vocabularies)
+                tensor = weights.replaced(old, place, own, may_resize)
+                # peft puts the input embedding's tokens into all that is tied to it too.
+                is_shared = not own.is_copy and (
+                    own.rows is None or place == (self._model and self._model.embedding)
+                )
+                others = set(self._ties.get(place, ())) - (with_rows if own.rows else set())
+                new |= dict.fromkeys([place, *(others if is_shared else ())], tensor)
+        sizes = {table[n].tensor.shape[:1]: tensor.shape[:1] for n, tensor in new.items()}
+        # peft does not save this buffer, which transformers resizes with the embedding.
+        for name in filter(lambda name: name.endswith("final_logits_bias"), table):
+            bias = table[name].tensor
+            if len(bias.shape) == 2 and sizes.get(bias.shape[1:], bias.shape[1:]) != bias.shape[1:]:
+                new.setdefault(name, weights.with_columns(bias, *sizes[bias.shape[1:]]))
+        return changed(table, new).replace({}, list(added.items()))
+
+    def _may_add(self, own: Replacement) -> bool:
+        is_known = self._model is None or own.target in self._by_module.get(
+            own.target.rpartition(".")[0], ()
         )
-    return changed(table, updated).replace({}, added)
+        has_copy = any(o.is_copy and o.target == own.target for o in self._adapter.replacements)
+        return has_copy and is_known
 
+    def _place_of(self, update: Update) -> tuple[str | None, str | None]:
+        """The tensor that an update is for, and its own name if `target_parameters` chose it."""
+        module = update.target.rpartition(".")[0]
+        names = self._by_module.get(module, [])
+        names = [name for name in names if update.targets_parameter(name.rpartition(".")[2])]
+        if not names:
+            return self.find(update.target), "weight" if update.targets_parameter(
+                "weight"
+            ) else None
+        if self._model:  # the last parameter has the outermost wrapper
+            names = names[::-1][update.depth :][:1]
+        else:
+            names = [n for n in names if weights.fits_experts(self._table[n].tensor, update)]
+        if len(names) != 1 or names[0] not in self._table:
+            return None, None
+        return names[0], names[0].rpartition(".")[2]
 
-def _implied_head(base: Table, may_be_tied: bool) -> str | None:
-    """The embedding that stands for an output layer which is not stored."""
-    embeddings = list(filter(_VOCABULARY.search, base))
-    is_stored = any(name.endswith(HEAD) for name in base)
-    return embeddings[0] if may_be_tied and len(embeddings) == 1 and not is_stored else None
-
-
-def untied(base: Table, result: Table, may_be_tied: bool = True) -> list[list[str]]:
-    """The groups of names that were one tensor, and are no longer."""
-    ties: dict[str, list[str]] = {}
-    for name, target in base.aliases(views=False).items():
-        ties.setdefault(target, [target]).append(name)
-    if HEAD in result and (implied := _implied_head(base, may_be_tied)):
-        ties.setdefault(implied, [implied]).append(HEAD)
-    return [names for names in ties.values() if len({result[n].tensor.key() for n in names}) > 1]
-
-
-def tie_warnings(base: Table, result: Table, may_be_tied: bool) -> Iterator[str]:
-    for names in untied(base, result, may_be_tied):
-        yield (
-            f"The adapter unties {listed(names)}: each now has values of its own. Set "
-            "tie_word_embeddings to false in the model's config, or a loader may tie them again."
+    def _is_inputs_first(self, name: str, update: Update, layouts: dict[str, bool] | None) -> bool:
+        """Which way a square weight lies. peft's one flag is only that of the last layer."""
+        if self._model:
+            return name in self._model.inputs_first
+        if layouts is not None:
+            flag = bool((update.config or {}).get("fan_in_fan_out"))
+            parent = name.rsplit(".", 2)[0] if name.count(".") > 1 else ""
+            if parent in layouts:
+                return layouts[parent]
+            is_alone = sum(not own.is_embedding for own in self._adapter.updates) == 1
+            if (is_alone and update.config) or not (flag or any(layouts.values())):
+                return flag
+        raise UnplacedError(
+            f"Tensor {quoted(name)} is square, and nothing says whether its inputs or its outputs "
+            "come first."
         )
-    name = _implied_head(result, may_be_tied)
-    if name in base and name and base[name].tensor.key() != result[name].tensor.key():
-        yield (
-            f"The adapter changes {quoted(name)}. If the model ties its output layer to that, the "
-            "output layer changes too, as it does not under the adapter alone. To keep it as it "
-            f"was, first add it with Checkpoint.tie({HEAD!r}, {quoted(name)})."
-        )
-
-
-def _weight(table: Table, name: str, update: Update, scale: float, inputs_first: bool) -> Tensor:
-    weight, down, up = readable(table[name].tensor), update.parts["down"], update.parts["up"]
-    magnitude = update.parts.get("magnitude")
-    if weight.spec.element.family != "float" or weight.spec.element.bits <= 8:
-        raise ValueError(
-            f"Tensor {quoted(name)} is {weight.spec}, which is quantised. {signs.way_out()}"
-        )
-    if min(len(part.shape) for part in (weight, down, up)) < 2 or not weight.spec.size:
-        raise _misfit(name, weight, update)
-    rank, outputs, inputs = down.shape[0], up.shape[0], prod(down.shape[1:])
-    fits = weight.shape[0] == outputs and (
-        weight.shape[1:] == down.shape[1:]
-        or (weight.shape[1] == down.shape[1] == inputs == prod(weight.shape[1:]))
-    )
-    turned = weight.shape == (inputs, outputs)
-    if fits and turned:
-        turned = update.is_embedding or inputs_first
-    fits = turned or (fits and not update.is_embedding)
-    if (
-        not fits
-        or not up.shape[1] == rank == prod(up.shape[1:])
-        or (magnitude and magnitude.spec.size != outputs)
-    ):
-        raise _misfit(name, weight, update)
-    up, magnitude = reshape(up, (outputs, rank)), magnitude and reshape(magnitude, (outputs,))
-    if not turned:
-        return merged(weight, up, reshape(down, (rank, *weight.shape[1:])), scale, name, magnitude)
-    left, right = (
-        t.reindex(Reindex.of(t.shape, axes=(1, 0))) for t in (reshape(down, (rank, inputs)), up)
-    )
-    return merged(weight, left, right, scale, name, magnitude, axis=1)
 
 
 def _inputs_first(table: Table) -> dict[str, bool]:
-    """For each module, what its first layer that is not square shows by its bias.
-
-    peft has one flag for all layers, so that decides for the square ones beside it.
-    """
+    """For each module, whether its first layer that is not square lies [inputs, outputs]."""
     found: dict[str, bool] = {}
     for name, spec in zip(table, table.specs, strict=True):
         bias = name.removesuffix("weight") + "bias"
         if name.count(".") > 1 and len(set(spec.shape)) == len(spec.shape) == 2 and bias in table:
             found.setdefault(name.rsplit(".", 2)[0], table[bias].tensor.shape == spec.shape[1:])
     return found
-
-
-def _bias(table: Table, name: str, update: Update, scale: float) -> Tensor:
-    """As a weight of one column, whose other factor is 1."""
-    bias, gain = table[name].tensor, update.parts["bias"]
-    if bias.shape != gain.shape or len(bias.shape) != 1:
-        raise _misfit(name, bias, update)
-    columns = [reshape(tensor, (*bias.shape, 1)) for tensor in (bias, gain)]
-    return reshape(merged(columns[0], columns[1], _ONE, scale, name), bias.shape)
-
-
-def _misfit(name: str, weight: Tensor, update: Update) -> ValueError:
-    parts = listed(f"{role}: {tensor.spec}" for role, tensor in update.parts.items())
-    return ValueError(
-        f"Tensor {quoted(name)} is {weight.spec}, which the adapter's factors do not fit: {parts}. "
-        "Check that the adapter was trained on this model."
-    )

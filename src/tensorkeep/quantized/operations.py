@@ -197,3 +197,28 @@ class _Scale(Operation):
                 indexes = bands[:, None] * tables[0].size + columns * 256
             indexes.view(np.uint8)[:, :: indexes.itemsize] = codes[tile]
             tables[rows[row] :].view(bits).take(indexes, out=out[tile].view(bits), mode="wrap")
+
+
+def divided(weight: Tensor, divisor: Tensor, target: DType, name: str) -> Tensor:
+    """Each column of a matrix over its divisor, in float32, and rounded once to `target`."""
+    return Computed(
+        _Divide(Cast(target, None, name)), [weight, divisor], Spec(target, weight.shape)
+    )
+
+
+class _Divide(Operation):
+    elementwise = False
+    scratch = 4
+
+    def __init__(self, cast: Cast) -> None:
+        self._cast = cast
+
+    def recipe(self) -> Any:
+        return "divide"
+
+    def regions(self, box: tuple[range, ...]) -> Sequence[Iterable[range]]:
+        return [box, box[1:]]
+
+    def compute(self, out: Array, box: tuple[range, ...], *blocks: Array) -> None:
+        with np.errstate(all="ignore"):
+            self._cast.compute(out, (), blocks[0].astype(np.float32) / blocks[1].astype(np.float32))

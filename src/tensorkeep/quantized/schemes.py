@@ -1,7 +1,7 @@
 """What each layout of quantised weights means. Only what an outside package judges is here.
 
 A weight is [outputs, inputs]. Each scheme is a function that takes the tensors of a
-`QuantizedWeight` and returns the plain weight. `_SCHEMES` lists them, with the name that marks one.
+`QuantizedWeight` and returns the plain weight. `SCHEMES` lists them, with the name that marks one.
 """
 
 from __future__ import annotations
@@ -14,16 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep.errors import FormatError, UnsupportedError, advice, listed, quoted
+from tensorkeep.errors import FormatError, UnsupportedError, listed, quoted
 from tensorkeep.format import jsontext
 from tensorkeep.format.dtypes import BY_CODE, U8, Array, DType, Shape
-from tensorkeep.quantized import signs
 from tensorkeep.quantized.operations import LayoutError, scaled, unpacked
 from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import Reindex, Tensor, readable
 from tensorkeep.tensor.reshaping import reshape
 from tensorkeep.tensor.stored import InMemory
-from tensorkeep.tensor.table import Entry, Table
+from tensorkeep.tensor.table import Table
 
 Config = Mapping[str, Any]
 
@@ -33,10 +32,6 @@ _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, 
 _E8M0 = np.append(np.exp2(np.arange(-127.0, 128.0)), np.nan).astype(np.float32)
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 _MOST_READ_AT_ONCE = 1 << 24  # of the small tensors that describe a weight
-# For activations and the attention cache. They mean nothing beside plain weights.
-_ACTIVATIONS = re.compile(
-    r"(\.(input|output|[kvq]|kv)_(global_scale|scale|zero_point|scale_ub)|[._]activation_scale)$"
-)
 
 
 class QuantizedWeight:
@@ -86,8 +81,11 @@ class QuantizedWeight:
             block, counts = shape, (1,) * len(shape)
         elif scale.shape in (shape[:-1], (*shape[:-1], 1)):
             block, counts = (1, shape[-1]), (*shape[:-1], 1)
-        elif block is None:
-            raise LayoutError
+        elif block is None:  # one for each expert, and perhaps for each of its columns
+            if len(scale.shape) != len(shape) or len(shape) < 3:
+                raise LayoutError
+            counts = scale.shape
+            block = tuple([1 if n > 1 else whole for n, whole in zip(counts, shape, strict=True)])
         else:
             counts = scale.shape
         return self.scaled(
@@ -119,7 +117,7 @@ def _transposed(tensor: Tensor) -> Tensor:
     return tensor.reindex(Reindex.of(tensor.shape, axes=(*lead, columns, rows)))
 
 
-def _refuse(what: str) -> UnsupportedError:
+def refusal(what: str) -> UnsupportedError:
     return UnsupportedError(
         f"These weights are quantised with {what}, which dequantize does not know. Load them with "
         "the library that made them, and save the plain weights from there."
@@ -133,10 +131,13 @@ def _whole_numbers(*values: Any) -> Shape:
 
 
 def fp8(m: QuantizedWeight) -> Tensor:
-    codes, scale = m[""], _powers(m.get("_scale_inv") or m["_scale"])
+    codes = m[m.name.removeprefix(m.prefix)]
+    scale = _powers(
+        m.get("_scale_inv") or m.get(".scale") or m.get(".qscale_weight") or m["_scale"]
+    )
     if codes.spec.element.code == "I8":
         return m.scaled(unpacked(codes, 4), _E2M1, (1, 32), scale=scale)
-    block = m.config.get("weight_block_size")
+    block = m.config.get("weight_block_size") or (m.config["quant_method"] == "mxfp8" and (1, 32))
     return m.by_grid(codes, _levels(codes), _whole_numbers(*block) if block else None, scale)
 
 
@@ -147,9 +148,6 @@ def _nvfp4(m: QuantizedWeight, words: Tensor, role: str, whole: Tensor) -> Tenso
 
 
 def modelopt(m: QuantizedWeight) -> Tensor:
-    algorithm = m.config.get("quant_algo")
-    if algorithm != "NVFP4":
-        raise _refuse(f"ModelOpt's {quoted(algorithm)}")
     return _nvfp4(m, m[""], "scale", m["_scale_2"])
 
 
@@ -174,17 +172,13 @@ def _compressed_group(m: QuantizedWeight, group: Config) -> tuple[Any, Tensor]:
     elif form == "mxfp4-pack-quantized" and zero is None:
         weight = m.scaled(unpacked(m["_packed"], 4), _E2M1, (1, 32), scale=_powers(m["_scale"]))
     else:
-        raise _refuse(f"compressed-tensors' format {quoted(form)}")
+        raise refusal(f"compressed-tensors' format {quoted(form)}")
     return (form, bits, block), weight
 
 
 def compressed_tensors(m: QuantizedWeight) -> Tensor:
-    if m.config.get("transform_config"):
-        raise _refuse("compressed-tensors' transforms, which rotate the weights")
-    if (sparsity := (m.config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
-        raise _refuse(f"compressed-tensors' format {quoted(sparsity)}")
     if m.get("_g_idx"):
-        raise _refuse("compressed-tensors' weight_g_idx, which reorders the columns")
+        raise refusal("compressed-tensors' weight_g_idx, which reorders the columns")
     path = m.prefix.removesuffix(".weight")
     groups = [group for group in m.config["config_groups"].values() if group.get("weights")]
     # A module's own name counts first, then a pattern, then a class, which no file records.
@@ -226,34 +220,30 @@ def _grouped(
 
 
 def gptq(m: QuantizedWeight) -> Tensor:
-    form = m.config.get("checkpoint_format") or m.config.get("format") or "gptq"
-    if form not in ("gptq", "gptq_v2") or m.config.get("is_marlin_format"):
-        raise _refuse(f"GPTQ's format {quoted(form if form != 'gptq' else 'marlin')}")
-    if m.config.get("dynamic"):
-        raise _refuse("GPTQ's dynamic settings for single modules")
     [bits] = _whole_numbers(m.config["bits"])
     codes = unpacked(m[".qweight"], bits, axis=0)
     zero = unpacked(m[".qzeros"], bits, codes.shape[-1])
     groups = (
         m.read(".g_idx").astype(np.intp) if m.config.get("desc_act") or m.get(".g_idx") else None
     )
-    # The first format stores each zero point less one.
-    return _grouped(m, codes, _COUNTING - (form == "gptq"), zero, groups)
+    if _gptq_format(m.config) == "gptq":  # it stores each zero point less one, so 0 as the highest
+        zero = scaled(zero, (_COUNTING + 1) % (1 << bits), _F32, m.name)
+    return _grouped(m, codes, _COUNTING, zero, groups)
+
+
+def _gptq_format(config: Config) -> Any:
+    form = config.get("checkpoint_format") or config.get("format") or "gptq"
+    return "marlin" if config.get("is_marlin_format") else form
 
 
 def awq(m: QuantizedWeight) -> Tensor:
-    form = str(m.config.get("format") or m.config.get("version", "gemm")).lower()
-    if form != "gemm" or m.config["bits"] != 4:
-        raise _refuse(f"AWQ's version {quoted(form)} of {quoted(m.config['bits'])} bits")
     codes = unpacked(m[".qweight"], 4, order=_AWQ_ORDER)
-    if not m.config.get("zero_point", True):
-        raise _refuse("AWQ without zero points")
     return _grouped(m, codes, _COUNTING, unpacked(m[".qzeros"], 4, order=_AWQ_ORDER), None)
 
 
 def bitsandbytes(m: QuantizedWeight) -> Tensor:
     if m.get(".absmax") is None:
-        raise _refuse("the 8 bits of bitsandbytes")
+        raise refusal("the 8 bits of bitsandbytes")
     kind = "nf4" if m.get(".quant_state.bitsandbytes__nf4") else "fp4"
     state = jsontext.decode(
         m.read(f".quant_state.bitsandbytes__{kind}").tobytes(), f"The state of {quoted(m.name)}"
@@ -281,93 +271,45 @@ def mlx(m: QuantizedWeight) -> Tensor:
         return m.scaled(codes, _COUNTING, (size,), scale=m[".scales"], bias=m[".biases"])
     if mode == "mxfp4":
         return m.scaled(codes, _E2M1, (size,), scale=_powers(m[".scales"]))
-    raise _refuse(f"MLX's mode {quoted(mode)}")
+    raise refusal(f"MLX's mode {quoted(mode)}")
 
 
-# quant_method -> how a name that marks a module ends, what is added to the rest to name the weight,
-# and the scheme.
-_SCHEMES: dict[str, tuple[str, str, Callable[[QuantizedWeight], Tensor]]] = {
-    "fp8": ("_scale_inv|_scale", "", fp8),
-    "fbgemm_fp8": ("_scale", "", fp8),
-    "compressed-tensors": ("_scale", "", compressed_tensors),
-    "modelopt": ("_scale", "", modelopt),
-    "mxfp4": ("_scales", "", gpt_oss),
-    "gptq": (r"\.qweight", ".weight", gptq),
-    "awq": (r"\.qweight", ".weight", awq),
-    "bitsandbytes": (r"\.absmax|\.SCB", "", bitsandbytes),
-    "mlx": (r"\.scales", ".weight", mlx),
+def check_config(method: str, config: Config) -> None:
+    """Refuse what no scheme here reads, even if no tensor's name shows it."""
+    if method == "compressed-tensors":
+        sparsity = config.get("sparsity_config")
+        form = sparsity.get("format", "dense") if isinstance(sparsity, Mapping) else "dense"
+        if config.get("transform_config"):
+            raise refusal("compressed-tensors' transforms, which rotate the weights")
+        if form != "dense":
+            raise refusal(f"compressed-tensors' format {quoted(form)}")
+    elif method == "gptq":
+        if _gptq_format(config) not in ("gptq", "gptq_v2"):
+            raise refusal(f"GPTQ's format {quoted(_gptq_format(config))}")
+        if config.get("dynamic"):
+            raise refusal("GPTQ's dynamic settings for single modules")
+    elif method == "awq":
+        form = str(config.get("format") or config.get("version", "gemm")).lower()
+        if form != "gemm" or config.get("bits") != 4:
+            raise refusal(f"AWQ's version {quoted(form)} of {quoted(config.get('bits'))} bits")
+        if not config.get("zero_point", True):
+            raise refusal("AWQ without zero points")
+    elif method == "modelopt" and config.get("quant_algo") != "NVFP4":
+        raise refusal(f"ModelOpt's {quoted(config.get('quant_algo'))}")
+
+
+# quant_method -> its scheme, and the endings of the names that mark a weight. Each ending is
+# replaced to give the weight's own name.
+_FP8 = {"_scale_inv": "", "_scale": "", ".scale": ".weight", ".qscale_weight": ".weight"}
+SCHEMES: dict[str, tuple[Callable[[QuantizedWeight], Tensor], dict[str, str]]] = {
+    "fp8": (fp8, _FP8),
+    "mxfp8": (fp8, _FP8),
+    "fbgemm_fp8": (fp8, {"_scale": ""}),
+    "compressed-tensors": (compressed_tensors, {"_scale": ""}),
+    "modelopt": (modelopt, {"_scale": ""}),
+    "mxfp4": (gpt_oss, {"_scales": ""}),
+    "gptq": (gptq, {".qweight": ".weight"}),
+    "awq": (awq, {".qweight": ".weight"}),
+    "bitsandbytes": (bitsandbytes, {".absmax": "", ".SCB": ""}),
+    "mlx": (mlx, {".scales": ".weight"}),
 }
-
-
-def quantization_of(config: Config | None) -> Config | None:
-    """The part of a config.json that says how the weights are quantised, with its quant_method."""
-    for holder in (config, (config or {}).get("text_config")):
-        if isinstance(holder, Mapping):
-            if isinstance(holder.get("quantization"), Mapping):
-                return {"quant_method": "mlx", **holder["quantization"]}
-            if isinstance(own := holder.get("quantization_config"), Mapping):
-                guess = (
-                    "modelopt"
-                    if "quant_algo" in own
-                    else "bitsandbytes"
-                    if "load_in_4bit" in own
-                    else None
-                )
-                return {"quant_method": guess, **own}
-    return config if config and "quant_method" in config else None
-
-
-def dequantize(table: Table, config: Config | None, target: DType) -> Table:
-    shown = signs.companions(table)
-    if any(name.endswith((".comfy_quant", ".scale_weight")) for name in shown):
-        raise _refuse("one of ComfyUI's formats")
-    if config is None:
-        if shown:
-            raise UnsupportedError(
-                f"The tensors {listed(shown, 3)} show quantised weights, and no config.json beside "
-                "them has a quantization_config to say how. Put one there"
-                + advice(", or pass config=.", ".")
-            )
-        return table
-    method = config.get("quant_method")
-    if not isinstance(method, str) or method not in _SCHEMES:
-        raise _refuse(f"the method {quoted(method)}")
-    marker, ending, scheme = _SCHEMES[method]
-    changes: dict[str, list[tuple[str, Entry]]] = {}
-    for name in shown:
-        if found := re.fullmatch(f"(.*?)(?:{marker})", name, re.DOTALL):
-            module = QuantizedWeight(table, found[1], found[1] + ending, config, target)
-            weight = _applied(scheme, module, table)
-            first = max(module.taken, key=lambda own: table[own].tensor.spec.nbytes)
-            changes |= {own: [] for own in module.taken}
-            changes[first] = [(module.name, table[first].holding(weight))]
-    changes |= {name: [] for name in filter(_ACTIVATIONS.search, table)}
-    result = table.replace(changes)
-    specs = zip(result, result.specs, strict=True)
-    left = signs.companions(result) or [
-        name
-        for name, spec in specs
-        if spec.element.family == "float" and spec.element.bits <= 8 < target.bits
-    ]
-    if left:
-        raise UnsupportedError(
-            f"The tensors {listed(left, 5)} are quantised in a way that {quoted(method)} does not "
-            "explain. Leave them out, or load the checkpoint with the library that made it."
-        )
-    return result
-
-
-def _applied(
-    scheme: Callable[[QuantizedWeight], Tensor], module: QuantizedWeight, table: Table
-) -> Tensor:
-    try:
-        return module.early.informing(scheme(module))
-    except FormatError:
-        raise
-    except (LayoutError, LookupError, TypeError, ValueError, AttributeError, re.error) as error:
-        found = listed(f"{name}: {table[name].tensor.spec}" for name in module.taken)
-        detail = f" ({type(error).__name__}: {quoted(str(error))})" if str(error) else ""
-        raise FormatError(
-            f"The quantised weight {quoted(module.name)} does not fit its config{detail}. Its "
-            f"tensors are {found}. Check that config.json belongs to these weights."
-        ) from None

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 
 from tensorkeep.errors import advice, listed
+from tensorkeep.format.dtypes import Spec
 from tensorkeep.tensor.table import Table
 
 # What lies beside a quantised weight. The rest of the name is that of its module, or of the weight.
 _COMPANION = re.compile(
-    r"(_scale_inv|_scales|_scale|\.(scales|scale|scale_weight|comfy_quant|SCB|absmax|qweight"
-    r"|weight_packed))$"
+    r"(_scale_inv|_scales|_scale|\.(scales|scale|scale_weight|qscale_weight|comfy_quant|SCB|absmax"
+    r"|qweight|weight_packed|bitmask))$"
 )
 
 
@@ -20,17 +21,29 @@ def companions(table: Table) -> list[str]:
     for name in filter(_COMPANION.search, table):
         stem = _COMPANION.sub("", name)
         weights = (stem, f"{stem}.weight", f"{stem}.qweight", f"{stem}_packed", f"{stem}_blocks")
-        if name.endswith((".absmax", ".qweight", "_packed")) or any(
-            _is_narrow(table, weight) for weight in weights
+        if name.endswith((".absmax", ".qweight", "_packed", ".bitmask")) or any(
+            _is_narrow(table, weight) for weight in (*weights, f"{stem}.blocks")
         ):
             found.append(name)
     return found
 
 
 def _is_narrow(table: Table, name: str) -> bool:
-    if name not in table:
-        return False
-    spec = table[name].tensor.spec
+    return name in table and is_narrow(table[name].tensor.spec)
+
+
+def is_of_quantized(name: str, table: Table) -> bool:
+    """Whether a name belongs to a module that is quantised in `table`, or is one of its scales."""
+    module = re.sub(r"\.weight\b.*|\.\w+$", "", name)
+    weights = [f"{module}.weight", f"{module}.qweight", f"{module}.weight_packed"]
+    weights += [name, f"{name}_blocks"]
+    return bool(re.search(r"scales?(_inv)?$", name)) or any(
+        _is_narrow(table, own) for own in weights
+    )
+
+
+def is_narrow(spec: Spec) -> bool:
+    """Whether a tensor could be a quantised weight."""
     return len(spec.shape) > 1 and (spec.element.family == "int" or 0 < spec.element.bits <= 8)
 
 

@@ -23,3 +23,9 @@ def locate(
     from tensorkeep.storage.remote import locate_url
 
     return locate_url(text, dict(storage_options or {}))
+
+
+def resolved(location: Location) -> str:
+    """One text for all spellings of a place: a local path without its links, or else the label."""
+    is_local = isinstance(location, LocalPath)
+    return (os.path.realpath(location.path) if is_local else location.label).rstrip("/")

@@ -184,6 +184,20 @@ class Guarded(Same):
         return self.inputs[0].view_of()
 
 
+class Apart(Same):
+    """The same values under a key of its own, so that a save stores them again."""
+
+    def __init__(self, inner: Tensor) -> None:
+        self._derive(inner.spec, [inner])
+        self.inputs = (inner,)
+
+    def narrowed(self, how: Reindex) -> Tensor:
+        return self.inputs[0].reindex(how)
+
+    def recipe(self) -> Any:
+        return id(self)
+
+
 class Informed(Same):
     """A tensor that was built from values read earlier, with the checksum that covers those."""
 

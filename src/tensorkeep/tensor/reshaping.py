@@ -12,25 +12,31 @@ from tensorkeep.tensor.derived import Computed, Operation, aligned
 
 
 def reshape(tensor: Tensor, shape: Shape) -> Tensor:
-    """The same values in C order. The new shape has the same size, and is not a scalar's."""
+    """The same values in C order, under a shape of the same size."""
     if tensor.shape == shape:
         return tensor
-    if not tensor.shape:
-        return Computed(_FromScalar(), [tensor], Spec(tensor.spec.element, shape))
-    return Computed(_Reshape(tensor.shape, shape), [tensor], Spec(tensor.spec.element, shape))
+    is_alike = [n for n in tensor.shape if n != 1] == [n for n in shape if n != 1]
+    operation = (_UnitAxes if is_alike else _Reshape)(tensor.shape, shape)
+    return Computed(operation, [tensor], Spec(tensor.spec.element, shape))
 
 
-class _FromScalar(Operation):
+class _UnitAxes(Operation):
+    """Adds and drops axes of length 1, which leaves any box a box."""
+
     elementwise = False
 
+    def __init__(self, old: Shape, new: Shape) -> None:
+        self._old, self._new = old, new
+
     def recipe(self) -> Any:
-        return "from scalar"
+        return "unit axes", self._old, self._new
 
     def regions(self, box: tuple[range, ...]) -> Sequence[Iterable[range]]:
-        return [()]
+        parts = iter([part for part, n in zip(box, self._new, strict=True) if n != 1])
+        return [[range(1) if n == 1 else next(parts) for n in self._old]]
 
     def compute(self, out: Array, box: tuple[range, ...], *blocks: Array) -> None:
-        out[...] = blocks[0]
+        out[...] = blocks[0].reshape(out.shape)
 
 
 class _Reshape(Operation):

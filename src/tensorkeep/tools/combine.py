@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,17 +11,20 @@ import numpy as np
 from tensorkeep.checkpoint import Checkpoint, delivery_of
 from tensorkeep.errors import listed, quoted
 from tensorkeep.format.dtypes import Array
-from tensorkeep.produced import naming
+from tensorkeep.produced import MapFunction, Produced, naming
 from tensorkeep.quantized import signs
 from tensorkeep.read.opener import Openable, open_plainly
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.contents import Contents, Origin
 from tensorkeep.tensor.derived import Computed, Operation
 from tensorkeep.tensor.rounding import TILE, Cast
+from tensorkeep.tensor.stored import InMemory
 from tensorkeep.transform.choice import Choice, Where, changed, choose_some, chosen
 
 
-def combine(fn: Callable[..., Any], *sources: Openable, where: Where = None) -> Checkpoint[Any]:
+def combine(
+    fn: Callable[..., Any], *sources: Openable, where: Where = None, whole: bool = False
+) -> Checkpoint[Any]:
     """Compute each float tensor from the tensors of that name in several sources, lazily.
 
     Use it for model soups, moving averages and task vectors. Metadata, plain values, and the
@@ -40,6 +43,9 @@ def combine(fn: Callable[..., Any], *sources: Openable, where: Where = None) -> 
     where : str or callable, optional
         Which tensors to change: a pattern, or a function `(name, info) -> bool`, which runs at
         once. By default, all. A pattern that matches nothing warns.
+    whole : bool
+        Give `fn` whole tensors instead, in their own shapes, for methods such as SLERP and TIES. It
+        then runs once for each tensor, one at a time, as for `Checkpoint.map`.
 
     Returns
     -------
@@ -61,12 +67,12 @@ def combine(fn: Callable[..., Any], *sources: Openable, where: Where = None) -> 
     if not callable(fn) or not sources:
         raise TypeError("combine takes a function, and then one source or more.")
     parts = [open_plainly(source, "combine") for source in sources]
-    contents = _combined(*parts, fn, choose_some(parts[0].table, where))
+    contents = _combined(*parts, fn, choose_some(parts[0].table, where), whole)
     return Checkpoint(contents, delivery_of(sources[0]))
 
 
 def _combined(*arguments: Any) -> Contents:
-    *parts, function, where = arguments
+    *parts, function, where, whole = arguments
     first = parts[0].table
     for number, part in enumerate(parts, 1):
         signs.refuse(part.table, "Combining")
@@ -75,14 +81,15 @@ def _combined(*arguments: Any) -> Contents:
                 f"Sources 1 and {number} differ in the names {listed(sorted(odd))}. Rename or "
                 "select so that they agree."
             )
-    table = changed(first, _results(parts, function, where))
-    origin = Origin(_combined, (function, where), parts)
+    table = changed(first, _results(parts, function, where, whole))
+    origin = Origin(_combined, (function, where, whole), parts)
     return Contents.derive(parts[0], table, origin)
 
 
-def _results(parts: list[Contents], function: Any, where: Choice) -> dict[str, Tensor]:
+def _results(parts: list[Contents], function: Any, where: Choice, whole: bool) -> dict[str, Tensor]:
     picked = set(chosen(parts[0].table, where))
     results: dict[str, Tensor] = {}
+    by_inputs: dict[Hashable, Tensor] = {}  # tied names share one result
     call = partial(function)  # an object for this call alone, so that two never make a tie
     for name in parts[0].table:
         tensors = [part.table[name].tensor for part in parts]
@@ -93,7 +100,13 @@ def _results(parts: list[Contents], function: Any, where: Choice) -> dict[str, T
                 "sources. They must agree in shape, and in the kind of number."
             )
         if name in picked and spec.element.family == "float":
-            results[name] = Computed(_Apply(call, Cast(spec.element, None, name)), tensors, spec)
+            if whole:
+                made = Produced(_Whole(function, spec, name, False), tuple(tensors))
+                results[name] = by_inputs.setdefault(tuple([own.key() for own in tensors]), made)
+            else:
+                results[name] = Computed(
+                    _Apply(call, Cast(spec.element, None, name)), tensors, spec
+                )
     return results
 
 
@@ -109,15 +122,28 @@ class _Apply(Operation):
         flats, flat = [block.reshape(-1) for block in blocks], out.reshape(-1)
         for start in range(0, flat.size, TILE):
             part = slice(start, start + TILE)
-            # Copies, which the function may change.
-            own = [a[part].astype(np.float64 if a.itemsize == 8 else np.float32) for a in flats]
-            with naming(self._cast.name):
-                result = np.asarray(self._function(*own))
-            if result.shape != own[0].shape or result.dtype.kind not in "biuf":
-                raise ValueError(
-                    f"The function given to combine returned {result.dtype} {list(result.shape)} "
-                    f"for {own[0].size:,} values of tensor {quoted(self._cast.name)}. It must give "
-                    "a real number for each."
-                )
-            is_wide = result.dtype in (np.float32, np.float64)
-            self._cast.convert(result if is_wide else result.astype(np.float64), flat[part])
+            _compute(self._function, [a[part] for a in flats], self._cast, flat[part])
+
+
+class _Whole(MapFunction):
+    def blocks(self, arrays: list[Array]) -> Iterator[Tensor]:
+        out = np.empty(self.spec.shape, self.spec.dtype)
+        _compute(self.maker, arrays, Cast(self.spec.element, None, self.name), out)
+        yield InMemory(out, self.name)
+
+
+def _compute(function: Callable[..., Any], arrays: list[Array], cast: Cast, out: Array) -> None:
+    # Copies, which the function may change. Each original is let go as its copy is made.
+    for i, array in enumerate(arrays):
+        arrays[i] = array.astype(np.float64 if array.itemsize == 8 else np.float32)
+    with naming(cast.name):
+        result = np.asarray(function(*arrays))
+    arrays.clear()
+    if result.shape != out.shape or result.dtype.kind not in "biuf":
+        raise ValueError(
+            f"The function given to combine returned {result.dtype} {list(result.shape)} for "
+            f"{out.size:,} values of tensor {quoted(cast.name)}, in the shape {list(out.shape)}. "
+            "It must give a real number for each."
+        )
+    is_wide = result.dtype in (np.float32, np.float64)
+    cast.compute(out, (), result if is_wide else result.astype(np.float64))

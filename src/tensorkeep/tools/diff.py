@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -34,11 +34,17 @@ class Change:
         differ.
     count : int or None
         The number of values outside the tolerance, or None if the shapes differ.
+    relative_error : float or None
+        The Euclidean length of `a - b` over that of `b`, where both are finite.
+    cosine : float or None
+        The cosine of the angle between `a` and `b`, where both are finite. None if either is 0.
     """
 
     reason: Literal["shape", "dtype", "values"]
     max_error: float | None
     count: int | None
+    relative_error: float | None = field(default=None, compare=False)
+    cosine: float | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,8 @@ class Diff:
         A `Change` for each tensor that differs.
     plain_a, plain_b : dict
         Each side's plain values that the other lacks, or has another value for.
+    nans : dict
+        For each compared tensor that holds a NaN, how many it has in `a` and in `b`.
     """
 
     only_a: list[str]
@@ -60,6 +68,7 @@ class Diff:
     changed: dict[str, Change]
     plain_a: dict[str, Any] = field(default_factory=dict, compare=False)
     plain_b: dict[str, Any] = field(default_factory=dict, compare=False)
+    nans: dict[str, tuple[int, int]] = field(default_factory=dict, compare=False)
 
     def __bool__(self) -> bool:
         warn("A Diff is always true, whatever it holds. Test its `equal` instead.")
@@ -146,14 +155,20 @@ def diff(
             changed[name] = Change("shape", None, None)
         elif x.dtype != y.dtype or found.count:
             reason: Any = "values" if x.dtype == y.dtype else "dtype"
-            changed[name] = Change(reason, found.worst, found.count)
+            changed[name] = Change(reason, found.worst, found.count, *found.angles())
     return Diff(
         [name for name in left if name not in right],
         [name for name in right if name not in left],
         changed,
         _not_in(*plain),
         _not_in(*plain[::-1]),
+        {name: (own.nans[0], own.nans[1]) for name, own in comparisons.items() if any(own.nans)},
     )
+
+
+def are_equal(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors hold the same values. That costs a read, unless they are tied."""
+    return a.key() == b.key() or diff({"": a}, {"": b}).equal
 
 
 def _not_in(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
@@ -170,25 +185,58 @@ def _agree(a: Any, b: Any) -> bool:
 
 
 class _Comparison(Operation):
-    """As an operation, it gets matching blocks on every thread. Its result is its tally."""
+    """Tallies the differences. As an operation, it gets matching blocks on every thread."""
 
     def __init__(self, rtol: float, atol: float) -> None:
         self.worst, self.count = 0.0, 0
+        self.nans = [0, 0]
+        self._squares = np.zeros(3)  # the sums of those of a, of b and of a - b
         self._rtol, self._atol = rtol, atol
         self._lock = threading.Lock()
 
     def compute(self, out: Array, box: tuple[range, ...], *blocks: Array) -> None:
         a, b = [block.reshape(-1) for block in blocks]
         bits = f"u{a.itemsize}"
-        if a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits)):
-            return
+        is_same = a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))
         for start in range(0, a.size, _BLOCK):
+            x, y = a[start : start + _BLOCK], b[start : start + _BLOCK]
             with np.errstate(all="ignore"):
-                errors, magnitude = _errors(a[start : start + _BLOCK], b[start : start + _BLOCK])
+                if is_same and np.isfinite(square := _square(x, np.float32)):
+                    self._add([square, square, 0], 0, 0.0, (0, 0))
+                    continue
+                errors, magnitude = _errors(x, y)
                 outside = (errors > self._atol + self._rtol * magnitude) | np.isinf(errors)
-            with self._lock:
-                self.count += int(np.count_nonzero(outside))
-                self.worst = max(self.worst, float(errors.max()))
+                finite = np.isfinite(x) & np.isfinite(y)
+                is_finite = bool(finite.all())
+                squares = [
+                    _square(v if is_finite else v[finite], np.float64) for v in (x, y, errors)
+                ]
+                nans = [0 if is_finite else int(np.count_nonzero(np.isnan(v))) for v in (x, y)]
+                self._add(squares, int(np.count_nonzero(outside)), float(errors.max()), nans)
+
+    def _add(self, squares: list[float], count: int, worst: float, nans: Sequence[int]) -> None:
+        with self._lock:
+            self._squares += squares
+            self.count += count
+            self.worst = max(self.worst, worst)
+            self.nans = [self.nans[0] + nans[0], self.nans[1] + nans[1]]
+
+    def angles(self) -> tuple[float | None, float | None]:
+        """The relative error and the cosine."""
+        a, b, apart = self._squares.tolist()
+        if not np.isfinite(self._squares).all():
+            return None, None
+        relative = (apart / b) ** 0.5 if b else np.inf if apart else 0.0
+        cosine = (a + b - apart) / (2 * a**0.5 * b**0.5) if a and b else None
+        return relative, cosine and max(-1.0, min(1.0, cosine))
+
+
+def _square(values: Array, dtype: type) -> float:
+    """The sum of the squared magnitudes. Not by BLAS, which would start threads of its own."""
+    if values.dtype.kind == "c":
+        values = np.abs(values)
+    wide: Array = values.astype(np.float64 if values.itemsize == 8 else dtype, copy=False)
+    return float(np.einsum("i,i->", wide, wide))
 
 
 def _errors(a: Array, b: Array) -> tuple[Array, Array]:

@@ -90,6 +90,14 @@ def rename_by(contents: Contents, rules: Iterable[Rule], strict: bool) -> Conten
     return _rename(contents, renamings, names)
 
 
+def apply_rule(names: list[str], rule: Rule) -> list[str]:
+    """The names after one rule, which must match some of them."""
+    if not callable(rule) and len(rule) == 2 and not any(map(compiled(rule[0]).search, names)):
+        raise ValueError(f"The pattern {quoted(rule[0])} matches none of {listed(names, 5)}.")
+    renaming = _changes(rule, names) if callable(rule) else _substitution(rule, names, list, False)
+    return _after(names, renaming)
+
+
 def _rename(
     contents: Contents, renamings: list[Renaming], names: list[str] | None = None
 ) -> Contents:
@@ -148,12 +156,25 @@ def _after(names: list[str], renaming: Renaming) -> list[str]:
         raise ValueError(f"The replacement {quoted(template)} is not valid: {error}.") from None
 
 
-def renumber(contents: Contents) -> Contents:
+def lists_in(
+    names: Iterable[str], pattern: re.Pattern[str] | None = None
+) -> dict[tuple[str, ...], set[int]]:
+    """The path of each list of numbered modules, and its numbers."""
     siblings: dict[tuple[str, ...], set[int]] = {}
-    for name in contents.table:
+    for name in names:
         path = name.split(".")
-        for i in _numbered(path):
+        for i in _numbered(name, pattern):
             siblings.setdefault(tuple(path[:i]), set()).add(int(path[i]))
+    return siblings
+
+
+def renumber(contents: Contents, pattern: re.Pattern[str] | None) -> Contents:
+    siblings = lists_in(contents.table, pattern)
+    if pattern and not siblings:
+        raise ValueError(
+            f"The pattern {quoted(pattern.pattern)} captures no module's number, as "
+            f"'layers\\.(\\d+)' would. The names are {listed(contents.table, 5)}."
+        )
     ranks = {
         parent: {n: str(i) for i, n in enumerate(sorted(found))}
         for parent, found in siblings.items()
@@ -161,7 +182,7 @@ def renumber(contents: Contents) -> Contents:
 
     def new_name(name: str) -> Any:
         path = name.split(".")
-        for i in reversed(_numbered(path)):  # from the right, while the parents have old numbers
+        for i in reversed(_numbered(name, pattern)):  # while the parents have their old numbers
             level = ranks.get(tuple(path[:i]), {})
             if int(path[i]) in level:
                 path[i] = level[int(path[i])]
@@ -173,11 +194,17 @@ def renumber(contents: Contents) -> Contents:
         return list(map(new_name, names))
 
     table = renamed(contents.table, change(list(contents.table)))
-    return contents.derive(table, Origin(renumber, (), [contents]), change)
+    return contents.derive(table, Origin(renumber, (pattern,), [contents]), change)
 
 
-def _numbered(path: list[str]) -> list[int]:
-    return [i for i, part in enumerate(path) if re.fullmatch("[0-9]{1,18}", part)]
+def _numbered(name: str, pattern: re.Pattern[str] | None) -> list[int]:
+    """Which of a name's dotted parts are numbers, of those that the pattern's group captures."""
+    parts = name.split(".")
+    found = [i for i, part in enumerate(parts) if re.fullmatch("[0-9]{1,18}", part)]
+    if pattern is None:
+        return found
+    captured = {(name.count(".", 0, match.start(1)), match[1]) for match in pattern.finditer(name)}
+    return [i for i in found if (i, parts[i]) in captured]
 
 
 def tie(table: Table, name: str, target: str) -> Table:

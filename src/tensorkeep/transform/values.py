@@ -44,7 +44,12 @@ def cast(
     return changed(table, result)
 
 
-def warn_of_scales(before: Table, after: Table) -> None:
+def warn_of_quantization(before: Table, after: Table, floats: DType | None) -> None:
+    if floats and floats.bits <= 8 and after is not before:
+        warn(
+            f"A cast to {floats.name} only rounds each value, and does not quantise: it makes no "
+            "scales, so small weights become 0, and loaders get no quantization_config."
+        )
     scales = [
         n for n in signs.companions(before) if before[n].tensor.dtype != after[n].tensor.dtype
     ]

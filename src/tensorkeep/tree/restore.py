@@ -14,7 +14,7 @@ from tensorkeep.format import skeleton
 from tensorkeep.read.opener import Openable, SourceOptions, open
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.threads import capped
-from tensorkeep.tools.diff import diff
+from tensorkeep.tools.diff import are_equal
 from tensorkeep.tree import stateful
 from tensorkeep.tree.filling import Filling, can_be_filled
 from tensorkeep.tree.matching import Matcher, RestoreReport, identity, wants_tensor
@@ -271,7 +271,7 @@ class _Restoration:
             given = [name for name in names if name in matches]
             for name in given[1:]:
                 a, b = matches[given[0]], matches[name]
-                if a.key() != b.key() and not diff({"": a}, {"": b}).equal:
+                if not are_equal(a, b):
                     report.mismatched[name] = (
                         f"differs from {quoted(given[0])} in the checkpoint, and is tied to it in "
                         "the template"

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tensorkeep import threads
 from tensorkeep.errors import listed
-from tensorkeep.storage.local import LocalPath
+from tensorkeep.storage.locating import resolved
 from tensorkeep.storage.location import Location
 from tensorkeep.tensor.checksum import sha256
 from tensorkeep.tensor.table import Table
@@ -27,9 +26,8 @@ class _Destination(NamedTuple):
 
 
 def destination(target: Location, settings: Settings) -> _Destination:
-    resolved = os.path.realpath(target.path) if isinstance(target, LocalPath) else target.label
     naming = settings.shard_size is None, settings.stem or "model", settings.variant
-    return _Destination(target.label, resolved.rstrip("/"), naming)
+    return _Destination(target.label, resolved(target), naming)
 
 
 def check_destinations(destinations: list[_Destination]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep import threads as threading
@@ -139,18 +138,28 @@ def save_made(make: Callable[[], Any], dest: Destination, options: SaveOptions) 
     return write(plan(make(), settings), target, settings)
 
 
-def write(planned: SavePlan, target: Location | FileSink, settings: Settings) -> SaveResult:
+def write(
+    planned: SavePlan,
+    target: Location | FileSink,
+    settings: Settings,
+    before_commit: Callable[[], object] = lambda: None,
+) -> SaveResult:
+    """`before_commit` runs when all is written, just before it replaces the old checkpoint."""
     files, aliases = planned
     with threading.capped(settings.threads):
         if settings.executor is None and settings.shard_size is None:
             meter = Meter(settings.progress, files[0].size) if settings.progress else None
-            write_file(files[0], target, settings.durable, meter)
+            write_file(files[0], target, settings.durable, meter, before_commit)
             names = [str(target)] if isinstance(target, Location) else []
             return SaveResult(names, files[0].size, aliases)
         from tensorkeep.write import publishing, workers
 
         assert isinstance(target, Location)
-        write_files = partial(workers.write_files, files, settings)
+
+        def write_files(staged: list[Location], meter: Meter) -> None:
+            workers.write_files(files, settings, staged, meter)
+            before_commit()
+
         return SaveResult(*publishing.publish(files, target, settings, write_files), aliases)
 
 

@@ -72,7 +72,7 @@ class Client:
             self.fs.invalidate_cache(path)
             path = path.rpartition("/")[0]
 
-    def info(self, path: str, again: bool = False) -> Info:
+    def info(self, path: str, again: bool) -> Info:
         """Never from a listing made before this client. With `again`, not from its own either."""
         self.forget(path)
         return described(self.fs.info(path))
@@ -208,7 +208,7 @@ class Cached(Client):
     def parent(self, path: str) -> str:
         return self._inner.parent(path)
 
-    def info(self, path: str, again: bool = False) -> Info:
+    def info(self, path: str, again: bool) -> Info:
         return self._inner.info(path, again)._replace(head=b"")
 
     def names(self, path: str) -> list[str]:

@@ -64,7 +64,7 @@ class Http(ObjectStore):
         answer = retrying(lambda: sync(self.fs.loop, self._ask, method, url, offset, out), DROPPED)
         return answer
 
-    def info(self, path: str, again: bool = False) -> Info:
+    def info(self, path: str, again: bool) -> Info:
         # Not by HEAD, which a URL that is signed for GET refuses.
         head = np.empty(1 if again else HEAD_BYTES, np.uint8)
         status, headers, count = self._request("GET", path, 0, head)

@@ -27,7 +27,7 @@ class Hub(ObjectStore):
                 self._listings[folder] = {info["name"].rpartition("/")[2]: info for info in found}
             return self._listings[folder]
 
-    def info(self, path: str, again: bool = False) -> Info:
+    def info(self, path: str, again: bool) -> Info:
         resolved = self.fs.resolve_path(path)
         if not getattr(resolved, "path_in_repo", None) and not getattr(resolved, "path", None):
             return Info(None, {})

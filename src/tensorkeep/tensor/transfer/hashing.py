@@ -50,7 +50,7 @@ class _Turns:
             self._done[row] = position
             self._changed.notify_all()
 
-    def abandon(self, row: int | None = None, position: int = 0) -> None:
+    def abandon(self, row: int | None, position: int) -> None:
         """Make the parts after a failed one raise, instead of waiting for it."""
         with self._changed:
             self._failed[row] = min(position, self._failed.get(row, position))

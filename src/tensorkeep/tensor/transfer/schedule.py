@@ -16,7 +16,7 @@ _LONGEST_BATCH = 8  # jobs in a row for one thread: a cold disk's read-ahead ser
 class Conditions(NamedTuple):
     """The facts about a whole transfer that its schedule depends on."""
 
-    needs: int = 0  # of all its jobs
+    needs: int  # of all its jobs
     is_ordered: bool = False  # whether the target takes jobs only in order, in the calling thread
     is_hashing: bool = False
 
