@@ -20,6 +20,7 @@ from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import Meter, Target, transfer
 from tensorkeep.tensor.transfer.jobs import Cutter
 from tensorkeep.tensor.transfer.pieces import Pages
+from tensorkeep.tensor.transfer.running import _Transfer
 from tensorkeep.write.intake import take_in
 
 ARRAYS = {
@@ -305,3 +306,18 @@ def test_checksums_of_packed_dtypes_are_of_the_packed_bytes(tmp_path):
     tensors = {"q": np.arange(6).astype("float4_e2m1fn"), "w": W}
     tk.save(tensors, tmp_path / "m", checksums=True)
     assert_same(tk.load(tmp_path / "m", verify=True, mode="copy"), tensors)
+
+
+def test_an_interrupt_between_jobs_frees_the_parts_that_wait_for_their_turn(monkeypatch):
+    start = _Transfer._start
+
+    def interrupted(self, job, in_caller):
+        if threading.current_thread() is threading.main_thread():
+            time.sleep(0.1)
+            raise KeyboardInterrupt
+        time.sleep(0.01)
+        return start(self, job, in_caller)
+
+    monkeypatch.setattr(_Transfer, "_start", interrupted)
+    with threads.capped(2), pytest.raises(KeyboardInterrupt):
+        transfer(take_in({"w": ARRAYS["t7"]}), Recording(), hashed=True)
