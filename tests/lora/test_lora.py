@@ -265,7 +265,7 @@ def test_a_square_layer_is_never_transposed_on_a_guess(tmp_path):
 
 @pytest.mark.parametrize("depth", [0, 30])
 def test_float64_is_merged_in_float64_and_dora_streams_a_long_chain(depth):
-    weight = W + np.float64(2**-40)
+    weight = W.astype("f8") + 2**-40
     source = tk.open({"m.weight": weight})
     for _ in range(depth):
         source = tk.combine(np.maximum, source, source)
