@@ -7,12 +7,12 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 
 import cases
 import workflows
 from cases import MANY, PRELUDE, SAVE_OURS
-from timing import measure, run_python
+from timing import measure, paced, run_python
 
 import tensorkeep
 
@@ -73,14 +73,17 @@ def race(case, folder, rounds):
 
 
 def compare(case, folder, rounds, sources):
-    """Our side alone, on two versions of the source: old, new, new, old, each in a new process."""
+    """Our side alone, on two versions of the source. Their two processes take turns."""
     path, times = made(folder, case.data, DATA[case.data]), [[], []]
-    rounds = max(1, min(rounds, case.most_rounds) // 2)
-    for side in (0, 1, 1, 0):
-        job = PRELUDE + case.setup, [case.ours], path, rounds, case.cold, case.repeat, sources[side]
-        times[side] += measure(*job)[0][0]
-    ratio = median(times[1]) / median(times[0])
-    print(f"| {case.title} | {' | '.join(map(summary, times))} | {ratio:.2f} |", flush=True)
+    job = PRELUDE + case.setup, case.ours, path, case.cold, case.repeat
+    with paced(*job, sources[0]) as old, paced(*job, sources[1]) as new:
+        for turn in range(min(rounds, case.most_rounds)):
+            for side in (turn % 2, 1 - turn % 2):
+                times[side].append((old, new)[side]())
+    # The machine's speed drifts, so each round is compared with its neighbour.
+    low, ratio, high = quantiles([b / a for a, b in zip(*times, strict=True)], method="inclusive")
+    cells = [case.title, *map(summary, times), f"{ratio:.2f} ({low:.2f} to {high:.2f})"]
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def against(commit, names, folder, rounds):
@@ -90,7 +93,7 @@ def against(commit, names, folder, rounds):
     )
     subprocess.run(["tar", "-xf", "old.tar"], cwd=folder, check=True)
     sources = [folder / "src", shutil.copytree(root / "src", folder / "new")]
-    print(f"| Work | {commit} | Now | Times as long |\n|---|--:|--:|--:|")
+    print(f"| Work | {commit} | Now | Times as long, and its quartiles |\n|---|--:|--:|--:|")
     done = set()
     for case in [CASES[name] for name in names if name in CASES]:
         if (work := (case.data, case.ours, case.cold)) not in done:  # some have several peers

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -17,15 +18,27 @@ def run_python(code, *arguments):
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def measure(setup, statements, path, rounds, cold=False, repeat=1, source=None):
-    """For each statement: its seconds in each round, and how many MiB it made resident.
-
-    `source` is a folder to import tensorkeep from.
-    """
-    setup = f"import sys; sys.path.insert(0, {str(source)!r})\n{setup}" if source else setup
+def measure(setup, statements, path, rounds, cold=False, repeat=1):
+    """For each statement: its seconds in each round, and how many MiB it made resident."""
     job = json.dumps([setup, statements, str(path), rounds, cold, repeat])
     done = subprocess.run([sys.executable, __file__, job], stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout.splitlines()[-1])
+
+
+@contextmanager
+def paced(setup, statement, path, cold, repeat, source):
+    """A function that times one round, in a process that imports tensorkeep from `source`."""
+    setup = f"import sys; sys.path.insert(0, {str(source)!r})\n{setup}"
+    job = json.dumps([setup, [statement], str(path), None, cold, repeat])
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, __file__, job], **pipes) as process:
+
+        def one_round():
+            print(file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        one_round()
+        yield one_round
 
 
 def status_mib(field):
@@ -65,6 +78,10 @@ def main(setup, statements, path, rounds, cold, repeat):
         *first, last = statement.split("; ")
         exec(f"def work(): {'; '.join([*first, f'return {last}'])}", scope)
         works.append(scope["work"])
+    if rounds is None:
+        for _ in sys.stdin:
+            print(once(works[0], path, out, cold, repeat)[0], flush=True)
+        return
     results = [[] for _ in works]
     for turn in range(rounds + 1):
         # Each side goes first in its turn, and follows each other side as often.
