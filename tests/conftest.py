@@ -33,7 +33,7 @@ LIBRARIES = {
     "tqdm": "tqdm",
     **{name: name for name in ("accelerate", "aiohttp", "dill", "gcsfs", "gguf", "h5py", "mypy")},
     **{name: name for name in ("auto_round", "bitsandbytes", "compressed_tensors", "diffusers")},
-    **{name: name for name in ("peft",)},
+    **{name: name for name in ("adlfs", "lightning", "peft")},
     "mlx": "mlx.core",
 }
 NEEDS = {"reference_torch": "torch", "framework": "tensorflow"}

@@ -12,6 +12,7 @@ from tensorkeep.tensor.table import TensorInfo
 # Imported on first use, so that a program that only loads starts sooner.
 _LATER = {
     "pretrained.saving": ("save_pretrained",),
+    "runs.manager": ("CheckpointManager",),
     "tools.combine": ("combine",),
     "tools.update": ("update",),
     "tools.diff": ("Change", "Diff", "diff"),
@@ -22,6 +23,7 @@ _LATER = {
     "tree.flat": ("flatten", "unflatten"),
     "tree.background": ("BackgroundSaver",),
     "tree.matching": ("RestoreReport",),
+    "tree.per_rank": ("PerRank", "RandomState"),
     "tree.restore": ("load_into", "restore"),
     "write.result": ("SaveResult",),
     "write.save": ("dumps", "save"),
@@ -31,6 +33,7 @@ _LATER = {
 if _typing.TYPE_CHECKING:
     from tensorkeep import adapters
     from tensorkeep.pretrained.saving import save_pretrained
+    from tensorkeep.runs.manager import CheckpointManager
     from tensorkeep.tools.combine import combine
     from tensorkeep.tools.diff import Change, Diff, diff
     from tensorkeep.tools.merge import merge
@@ -41,6 +44,7 @@ if _typing.TYPE_CHECKING:
     from tensorkeep.tree.files import load_tree, save_tree
     from tensorkeep.tree.flat import flatten, unflatten
     from tensorkeep.tree.matching import RestoreReport
+    from tensorkeep.tree.per_rank import PerRank, RandomState
     from tensorkeep.tree.restore import load_into, restore
     from tensorkeep.write.result import SaveResult
     from tensorkeep.write.save import dumps, save
@@ -66,11 +70,14 @@ __all__ = [
     "BackgroundSaver",
     "Change",
     "Checkpoint",
+    "CheckpointManager",
     "ChecksumError",
     "Diff",
     "Error",
     "FormatError",
     "Lazy",
+    "PerRank",
+    "RandomState",
     "RestoreError",
     "RestoreReport",
     "SaveResult",

@@ -70,7 +70,7 @@ def test_records_are_written_as_the_docs_describe():
 @pytest.mark.parametrize("name", ["aliases", "checksums", "tree", "future"])
 def test_a_record_from_a_later_release_is_refused_by_name(name):
     with pytest.raises(tk.UnsupportedError, match=rf"tensorkeep\.{name}.*upgrade"):
-        tk.open(with_record(name, {"version": 3 if name == "tree" else 2}))
+        tk.open(with_record(name, {"version": 4 if name == "tree" else 2}))
 
 
 @pytest.mark.parametrize(

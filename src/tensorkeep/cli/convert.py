@@ -27,7 +27,7 @@ from tensorkeep.storage.locating import locate
 from tensorkeep.storage.location import Location
 from tensorkeep.transform.names import lists_in
 from tensorkeep.write.plan import plan
-from tensorkeep.write.save import write
+from tensorkeep.write.prepared import write
 from tensorkeep.write.settings import Settings, checked, shard_bytes
 
 EXAMPLES = r"""examples:
@@ -372,7 +372,7 @@ def _plain_values(checkpoint: tk.Checkpoint) -> list[str]:
 def _tensorless(node: object, path: str | None) -> tuple[list[str], bool]:
     """The names of the largest parts of `node` that hold no tensor, and whether it holds one."""
     parts = [
-        _tensorless(child, skeleton.join(path, key)) for key, child in skeleton.children(node) or ()
+        _tensorless(child, skeleton.join(path, key)) for key, child in skeleton.branches(node) or ()
     ]
     if (
         isinstance(node, skeleton.Slot)
@@ -380,5 +380,5 @@ def _tensorless(node: object, path: str | None) -> tuple[list[str], bool]:
         or (parts and path is None)
     ):
         return [name for names, _ in parts for name in names], True
-    is_empty = not parts and skeleton.children(node) is not None
+    is_empty = not parts and skeleton.branches(node) is not None
     return ([] if is_empty else [path or "the whole object"]), False

@@ -20,7 +20,8 @@ from tensorkeep.storage.source import Buffer
 from tensorkeep.tensor.stored import Stored
 from tensorkeep.write.intake import take_in
 from tensorkeep.write.plan import FilePlan
-from tensorkeep.write.save import to_bytes, write_file
+from tensorkeep.write.prepared import write_file
+from tensorkeep.write.save import to_bytes
 
 Metadata = dict[str, str] | None
 Filename = str | os.PathLike[str]

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import re
+from argparse import Namespace
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tensorkeep.format import limits
-from tensorkeep.format.skeleton import Slot, children, join, name_at
+from tensorkeep.format.skeleton import (
+    CONTAINERS,
+    SEQUENCES,
+    Slot,
+    children,
+    holds_tensors,
+    join,
+    name_at,
+)
 
 Step = tuple[type, Any]  # the type of a container, and a key in it
-_CONTAINERS = (dict, list, tuple)
 
 
 class Leaf(NamedTuple):
@@ -26,13 +35,13 @@ class Leaf(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        return type(self.value) in _CONTAINERS and not self.value
+        return type(self.value) in (dict, list, tuple) and not self.value
 
     def renamed(self, name: str) -> Leaf:
         """The leaf under another name. It keeps the containers that both names lead through."""
         if name == self.name:
             return self
-        value = Slot(name, self.value.kind) if isinstance(self.value, Slot) else self.value
+        value = self.value.named(name) if isinstance(self.value, Slot) else self.value
         parts = name.split(".")
         sizes = [str(key).count(".") + 1 for _, key in self.steps]
         if sum(sizes) != len(parts):
@@ -40,7 +49,8 @@ class Leaf(NamedTuple):
         steps = []
         for (kind, key), size in zip(self.steps, sizes, strict=True):
             text, parts = ".".join(parts[:size]), parts[size:]
-            steps.append((kind, _key(text) if type(key) is int else text))
+            new = _key(text) if type(key) is int else text
+            steps.append((kind, key if str(key) == text else new))
         return Leaf(name, tuple(steps), value)
 
 
@@ -72,11 +82,12 @@ def leaves(
     if (
         pairs is None
         or not node
+        or (steps and type(node) in (deque, Namespace) and not holds_tensors(node))
         or (
             whole_lists
             and steps
-            and type(node) is not dict
-            and set(map(type, node)).isdisjoint((Slot, *_CONTAINERS))
+            and type(node) in SEQUENCES
+            and set(map(type, node)).isdisjoint((Slot, *CONTAINERS))
         )
     ):
         yield Leaf(name_at(path), steps, node)
@@ -100,7 +111,8 @@ class _Level(dict[Any, Any]):
 def assembled(old: Sequence[Leaf], added: Sequence[str] = ()) -> Any:
     """A skeleton of these leaves, whose names differ, and of a slot for each `added` name.
 
-    A list that has a gap becomes a dict with int keys, so that every leaf keeps its name.
+    A list that has a gap becomes a dict with int keys, so that every leaf keeps its name. A
+    deque or a Namespace that holds tensors becomes a list or a dict.
     """
     taken = {*added, *[leaf.name for leaf in old if not leaf.is_empty]}
     root = _Level()
@@ -152,6 +164,7 @@ def _put(level: _Level, steps: Sequence[Step], value: Any, taken: set[str]) -> N
 def _finished(node: Any) -> Any:
     if not isinstance(node, _Level):
         return node
-    if node.kind in (list, tuple) and node.keys() == set(range(len(node))):
-        return node.kind([_finished(node[i]) for i in range(len(node))])
+    if node.kind in SEQUENCES and node.keys() == set(range(len(node))):
+        items = [_finished(node[i]) for i in range(len(node))]
+        return tuple(items) if node.kind is tuple else items
     return {key: _finished(child) for key, child in node.items()}

@@ -38,6 +38,7 @@ SCRIPT_BYTES = 64 << 20
 # Keys are hashed and compared on every use.
 KEY_LENGTH = 4096
 KEY_PARTS = 32
+EQUAL_HASHES = 64
 
 # Well inside Python's recursion limit, at three levels of JSON for each.
 TREE_DEPTH = 100

@@ -17,8 +17,10 @@ CHECKSUMS = PREFIX + "checksums"
 TREE = PREFIX + "tree"
 # Optional fields, which earlier releases ignore.
 TRANSFORMED = "transformed"  # of the tree
+NOTES = "objects"  # of the tree: see format/notes.py
+STEP = "step"  # of the tree: see runs/steps.py
 COVERED = "records"  # of the checksums
-_LATEST = {ALIASES: 1, CHECKSUMS: 1, TREE: 2}
+_LATEST = {ALIASES: 1, CHECKSUMS: 1, TREE: 3}
 TREE_BOUNDS = limits.TREE_RECORD_DEPTH, limits.TREE_RECORD_VALUES
 _FIELDS = {ALIASES: "aliases", CHECKSUMS: "sha256", TREE: "root"}
 

@@ -1,37 +1,62 @@
-"""Nested state without its data: plain containers and values, with a `Slot` for each tensor."""
+"""Nested state without its data: plain containers and values, with a `Slot` for each tensor.
+
+The containers are dicts, lists, tuples, deques and Namespaces. `tree_record` stores a skeleton.
+"""
 
 from __future__ import annotations
 
-import base64
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from pathlib import Path, PurePath
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tensorkeep.errors import FormatError, quoted
-from tensorkeep.format import jsontext, limits, records
+from tensorkeep.format import limits
+
+Children = Iterable[tuple[Any, Any]] | None
+SCALARS = frozenset({type(None), bool, int, float, str})
+SEQUENCES = (list, tuple, deque)
+CONTAINERS = (dict, Namespace, *SEQUENCES)
+_LONG = 100
 
 
 class Slot:
     """The place of the tensor `name`.
 
     Its `kind` is "tensor", "scalar" for a numpy scalar, or "key:" and a jax generator's name.
+    `framework` is the library that it was saved from, if that is known.
     """
 
-    __slots__ = ("kind", "name")
+    __slots__ = ("framework", "kind", "name")
 
-    def __init__(self, name: str, kind: str = "tensor") -> None:
+    def __init__(self, name: str, kind: str = "tensor", framework: str | None = None) -> None:
         self.name = name
         self.kind = kind
+        self.framework = framework
+
+    def named(self, name: str) -> Slot:
+        return Slot(name, self.kind, self.framework)
 
 
 class DTypeName(str):
     """A dtype that numpy does not have, such as "torch.bfloat16"."""
 
     __slots__ = ()
+
+
+class DeviceName(str):
+    """A torch device, such as "cuda:0"."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True)
+class GeneratorState:
+    """A random number generator. `kind` is the name of its class, and `state` is plain values."""
+
+    kind: str
+    state: Any
 
 
 def join(path: str | None, key: object) -> str:
@@ -43,40 +68,75 @@ def name_at(path: str | None) -> str:
     return "tensor" if path is None else path
 
 
-def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
+def children(node: Any) -> Children:
     """The keys and values of a plain container, or None for a leaf."""
     if type(node) is dict:
         return node.items()
-    return enumerate(node) if type(node) in (list, tuple) else None
+    if type(node) is Namespace:
+        return vars(node).items()
+    return enumerate(node) if type(node) in SEQUENCES else None
 
 
-def rebuilt(node: Any, values: list[Any]) -> Any:
+def is_long_list(node: Any) -> bool:
+    """Whether it is a long sequence of scalars, such as a sampler's order. Those skip recursion."""
+    return type(node) in SEQUENCES and len(node) > _LONG and SCALARS.issuperset(map(type, node))
+
+
+def branches(node: Any) -> Children:
+    """`children`, with a long list of scalars as a leaf."""
+    return None if is_long_list(node) else children(node)
+
+
+def rebuilt(node: Any, values: Iterable[Any]) -> Any:
     """A plain container like `node`, holding `values`."""
-    return dict(zip(node, values, strict=True)) if type(node) is dict else type(node)(values)
+    if type(node) is dict:
+        return dict(zip(node, values, strict=True))
+    if type(node) is Namespace:
+        return namespace(zip(vars(node), values, strict=True))
+    return deque(values, node.maxlen) if type(node) is deque else type(node)(values)
 
 
-def walk(node: Any, path: str | None = None) -> Iterator[tuple[str | None, Any]]:
+def namespace(pairs: Iterable[tuple[str, Any]]) -> Namespace:
+    result = Namespace()
+    vars(result).update(pairs)  # not setattr, which would act on a name such as "__class__"
+    return result
+
+
+def mapped(node: Any, leaf: Callable[[str | None, Any], Any], path: str | None = None) -> Any:
+    """A copy with `leaf(path, value)` for each leaf. A long list of scalars is copied as it is."""
+    if is_long_list(node):
+        return rebuilt(node, node)
+    pairs = children(node)
+    if pairs is None:
+        return leaf(path, node)
+    return rebuilt(node, [mapped(child, leaf, join(path, key)) for key, child in pairs])
+
+
+def walk(
+    node: Any, path: str | None = None, children_of: Callable[[Any], Children] = branches
+) -> Iterator[tuple[str | None, Any]]:
     """Every node with its path, parents first."""
     yield path, node
-    for key, child in children(node) or ():
-        yield from walk(child, join(path, key))
+    for key, child in children_of(node) or ():
+        yield from walk(child, join(path, key), children_of)
+
+
+def holds_tensors(node: Any) -> bool:
+    return any(isinstance(own, Slot) for _, own in walk(node))
 
 
 def renamed(root: Any, path: str | None) -> tuple[Any, dict[str, str]]:
     """The skeleton with its tensors named as if it lay at `path`, and new name -> old name."""
     old_names: dict[str, str] = {}
 
-    def visit(node: Any, path: str | None) -> Any:
-        if isinstance(node, Slot):
-            if old_names.setdefault(name_at(path), node.name) != node.name:
-                raise disagreement(f"has two paths that join to the name {quoted(name_at(path))}")
-            return Slot(name_at(path), node.kind)
-        pairs = children(node)
-        if pairs is None:
+    def leaf(path: str | None, node: Any) -> Any:
+        if not isinstance(node, Slot):
             return node
-        return rebuilt(node, [visit(child, join(path, key)) for key, child in pairs])
+        if old_names.setdefault(name_at(path), node.name) != node.name:
+            raise disagreement(f"has two paths that join to the name {quoted(name_at(path))}")
+        return node.named(name_at(path))
 
-    return visit(root, path), old_names
+    return mapped(root, leaf, path), old_names
 
 
 def disagreement(problem: str) -> FormatError:
@@ -86,101 +146,18 @@ def disagreement(problem: str) -> FormatError:
     )
 
 
-def encode(skeleton: Any, is_transformed: bool = False) -> str:
-    # Version 1 wherever that can say it all, so that earlier releases read it too.
-    is_later = any(
-        isinstance(node, (bytes, PurePath, DTypeName, np.dtype))
-        or (isinstance(node, Slot) and node.kind.startswith("key:"))
-        for _, node in walk(skeleton)
-    )
-    optional = {records.TRANSFORMED: True} if is_transformed else {}
-    text = records.encode(records.TREE, _to_json(skeleton), 2 if is_later else 1, optional)
-    records.check_text(text, "The tree")
-    jsontext.check_size(text.encode(), "The tree", *records.TREE_BOUNDS)
-    return text
-
-
-def _to_json(node: Any) -> Any:
-    if isinstance(node, Slot):
-        kind, _, generator = node.kind.partition(":")
-        return {kind: node.name, "impl": generator} if generator else {kind: node.name}
-    if type(node) is bytes:
-        return {"bytes": base64.b64encode(node).decode()}
-    if isinstance(node, PurePath):
-        return {"path": node.as_posix()}
-    if isinstance(node, DTypeName):
-        return {"dtype": str(node)}
-    if isinstance(node, np.dtype):
-        return {"dtype": node.name}
-    if type(node) is dict:
-        # As pairs, since a JSON object would turn int keys into strings.
-        return {"dict": [[_to_json(key), _to_json(value)] for key, value in node.items()]}
-    if type(node) in (list, tuple):
-        items = [_to_json(item) for item in node]
-        return items if type(node) is list else {"tuple": items}
-    if type(node) is float and node - node != 0:
-        return {"float": repr(node)}
-    if type(node) is int and abs(node) >= 1 << 53:
-        return {"int": hex(node)}  # many JSON readers would round it
-    return node
-
-
-def decode(body: Any, label: str) -> Any:
-    """The skeleton in a tree record's body."""
-
-    def build(node: Any, depth: int) -> Any:
-        if depth > limits.TREE_DEPTH:
-            raise records.damaged(
-                records.TREE, label, f"is past the limit of {limits.TREE_DEPTH} levels"
-            )
-        match node:
-            case list():
-                return [build(item, depth + 1) for item in node]
-            case {"tuple": list(items)}:
-                return tuple([build(item, depth + 1) for item in items])
-            case {"dict": list(pairs)} if all(type(p) is list and len(p) == 2 for p in pairs):
-                result = {_key(key, label): build(value, depth + 1) for key, value in pairs}
-                if len(result) == len(pairs):
-                    return result
-            case {"tensor": str(name)} | {"scalar": str(name)}:
-                return Slot(name, "scalar" if "scalar" in node else "tensor")
-            case {"key": str(name), "impl": str(generator)}:
-                return Slot(name, f"key:{generator}")
-        return _value(node, label)
-
-    return build(body, 0)
-
-
-def _key(node: Any, label: str) -> Any:
-    key = _value(node, label)
-    if not is_key(key):
-        raise records.damaged(
-            records.TREE, label, "has a key that is neither text nor a 64-bit int"
-        )
-    return key
-
-
 def is_key(key: Any) -> bool:
+    """Whether a dict may have this key."""
     # Longer ints can be chosen to share one hash, which makes a dict quadratic.
-    return type(key) is str or (type(key) is int and key.bit_length() <= 64)
+    is_int = type(key) is int and key.bit_length() <= 64
+    return type(key) is str or is_int or (type(key) is tuple and is_member(key))
 
 
-def _value(node: Any, label: str) -> Any:
-    match node:
-        case None | bool() | int() | float() | str():
-            return node
-        case {"float": "nan" | "inf" | "-inf" as text}:
-            return float(text)
-        case {"path": str(text)}:
-            return Path(text)
-        case {"dtype": str(text)} if re.fullmatch(r"(torch\.)?\w{1,32}", text):
-            return np.dtype(np.sctypeDict[text]) if text in np.sctypeDict else DTypeName(text)
-        case {"bytes": str(text)}:
-            with suppress(ValueError):
-                return base64.b64decode(text, validate=True)
-        case {"int": str(text)}:
-            with suppress(ValueError):
-                return int(text, 16)
-    raise records.damaged(
-        records.TREE, label, f"holds {quoted(node, 80)}, which is not a valid node"
-    )
+def is_member(value: Any) -> bool:
+    """Whether a set may hold this: a scalar, bytes, or a small tuple of such."""
+    parts = [value]
+    for count, part in enumerate(parts):
+        if count > limits.KEY_PARTS or type(part) not in (*SCALARS, bytes, tuple):
+            return False
+        parts += part if type(part) is tuple else ()
+    return True

@@ -14,6 +14,10 @@ UNPACKED = (
     "is a PyTorch file that was unpacked, as programs do with what looks like a zip archive. Open "
     "the original file, or zip the folder that holds data.pkl again, with the folder itself inside."
 )
+DEEPSPEED = (
+    "is part of a DeepSpeed ZeRO checkpoint, whose weights lie in flat pieces in each rank's "
+    "optimizer states. Run the zero_to_fp32.py that DeepSpeed saved with it, and open the result."
+)
 
 # Its protocol, or how protocols 0 and 1 begin a dict, a list or an object.
 _PICKLE = re.compile(

@@ -47,8 +47,8 @@ class _Download(Tensor):
 
     def read_into(self, out: Array) -> None:
         if out.size:
-            host = np.ndarray(out.shape, f"u{out.itemsize}", _pinned(out.nbytes))
             with self._value.device, self._stream:
+                host = np.ndarray(out.shape, f"u{out.itemsize}", _pinned(out.nbytes))
                 _integers(self._value).copy(order="C").get(out=host)
                 self._stream.synchronize()
             copy_into(out, host)
@@ -113,7 +113,8 @@ class Cupy(Framework):
         return value.device.id, value.data.ptr, value.shape, value.strides, value.dtype
 
     def upload_buffer(self, size: int, values: Sequence[Any]) -> Array:
-        return _pinned(size)
+        with values[0].device:  # or a new thread would make a context on device 0
+            return _pinned(size)
 
     def uploader(self, value: Any) -> Upload:
         return _Upload(value)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -97,9 +97,18 @@ def _stream_of(value: Any) -> Any:
     return torch.cuda.current_stream(value.device) if value.is_cuda else None
 
 
-def _on(stream: Any) -> AbstractContextManager[Any]:
-    """A blocking copy on the caller's stream cannot race the caller's kernels."""
-    return nullcontext() if stream is None else torch.cuda.stream(stream)
+@contextmanager
+def _on(stream: Any) -> Iterator[None]:
+    """A blocking copy on the caller's stream cannot race the caller's kernels.
+
+    A new thread's device is cuda:0. Leaving a stream sets the device that was current on entering
+    it, which would make a context there. Leaving `torch.cuda.device` makes none.
+    """
+    if stream is None:
+        yield
+        return
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
 
 
 class _Download(Tensor):
@@ -265,8 +274,11 @@ class Torch(Framework):
         return as_bytes(_integers(value)) if _is_plain(value) and value.is_contiguous() else None
 
     def upload_buffer(self, size: int, values: Sequence[Any]) -> Array:
-        pinned = any(value.is_cuda for value in values)
-        return _integers(torch.empty(size, dtype=torch.uint8, device=_CPU, pin_memory=pinned))
+        device = next((value.device for value in values if value.is_cuda), None)
+        with torch.cuda.device(device) if device else nullcontext():  # pinning needs a context
+            return _integers(
+                torch.empty(size, dtype=torch.uint8, device=_CPU, pin_memory=bool(device))
+            )
 
     def uploader(self, value: Any) -> Upload:
         return _Upload(value)

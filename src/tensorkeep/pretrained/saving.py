@@ -26,8 +26,8 @@ from tensorkeep.tensor.table import Table
 from tensorkeep.transform.choice import changed
 from tensorkeep.write.aliasing import find_aliases
 from tensorkeep.write.plan import TORCH_METADATA, SavePlan, plan
+from tensorkeep.write.prepared import write
 from tensorkeep.write.result import SaveResult
-from tensorkeep.write.save import write
 from tensorkeep.write.settings import SaveOptions, Settings, checked
 
 if TYPE_CHECKING:

@@ -11,8 +11,11 @@ from tensorkeep.errors import Error, FormatError, advice, listed, quoted, warn
 from tensorkeep.format import index, sniff
 from tensorkeep.read.formats import FORMATS, Options, Probe
 from tensorkeep.read.shards import listing_of
+from tensorkeep.storage import locks
 from tensorkeep.storage.location import Location
 
+MARKER = ".tensorkeep-incomplete"  # in a step that a manager is saving or deleting
+BESIDE_PIECES = ("meta.pt", "common.pt")  # Lightning's and Megatron's plain values
 METADATA_FILE = re.compile(r"(__\d+)?\.metadata")
 RANK_FILE = re.compile(r"shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors")
 
@@ -26,6 +29,8 @@ _STEMS_WITH_VARIANTS = ("model", "pytorch_model", "diffusion_pytorch_model", "ad
 _INDEX = re.compile(r"(.+)(\.\w+)\.index(\.[^.]+)?\.json", re.IGNORECASE)
 _NEVER_WEIGHTS = (".json", ".txt", ".md", ".py", ".yaml", ".yml", ".distcp", ".zip", ".keras")
 _MOST_SNIFFED = 64
+_ZERO_FILE = re.compile(r".*zero_pp_rank_\d+_mp_rank_\d+_(model|optim)_states\.pt")
+_INTERRUPTED = "A save to it was killed before it finished, or is still running"
 
 
 class _File(NamedTuple):
@@ -62,8 +67,13 @@ def pick(folder: Location, everything: list[str], options: Options) -> str | Non
     files = [f for f in files if options.stem or not _SIDE_FILE.fullmatch(f.name)]
     every = [file for file in files if file.extension in known]
     found = _asked_for(every, options)
-    if not found and _is_distributed(everything, options):
-        return None
+    has_pieces = any(name.endswith(".distcp") for name in everything)
+    if all(has_pieces and file.name in BESIDE_PIECES for file in found):
+        if _is_distributed(everything, options):
+            return None
+        found = found if options.stem else []
+    if any(_ZERO_FILE.fullmatch(file.name) for file in found) and not options.stem:
+        raise FormatError(f"{folder.label} {sniff.DEEPSPEED}")
     found = found or _by_content(folder, _asked_for(files, options), options)
     if not found and is_alone and _asked_for(side_files, options):
         name = side_files[0].name
@@ -89,6 +99,8 @@ def pick(folder: Location, everything: list[str], options: Options) -> str | Non
         found = [f for f in found if f.extension == ".safetensors" and f.kind != "shard"] or found
         found = [file for file in found if file.kind == "index"] or found
     orphans = [file.name for file in found if file.kind == "shard"]
+    if orphans and _is_interrupted(everything):
+        raise FormatError(f"{folder.label} holds shards but no index. {_INTERRUPTED}.")
     if orphans:
         raise FormatError(
             f"{folder.label} holds the shards {listed(orphans, 3)} but no index, which alone says "
@@ -100,6 +112,10 @@ def pick(folder: Location, everything: list[str], options: Options) -> str | Non
             "Open one by name, or pass " + advice("stem= or variant=.", "--stem or --variant.")
         )
     return found[0].name
+
+
+def _is_interrupted(names: list[str]) -> bool:
+    return any(name.startswith(".tensorkeep-") and name != locks.CLAIM for name in names)
 
 
 def _is_no_sign_of_a_trainer(file: _File, side_file: _File) -> bool:
@@ -182,6 +198,15 @@ def _nothing(
             if v
         ]
         message = f"No checkpoint here has the {' and '.join(asked)}. There are {listed(others)}"
+    elif _is_interrupted(everything):
+        message = f"No checkpoint is in this folder. {_INTERRUPTED}"
+    elif steps := [name for name in everything if re.fullmatch(r"step-\d{8,}", name)]:
+        message = (
+            f"This is a training run, with the steps {listed(steps[::-1], 3)}. Open one of those, "
+            "or use tensorkeep.CheckpointManager"
+        )
+    elif "zero_to_fp32.py" in everything:
+        message = f"This folder {sniff.DEEPSPEED[:-1]}"
     elif "model_index.json" in everything:
         message = (
             "This is a diffusers pipeline, with a checkpoint for each component. Open the folder "

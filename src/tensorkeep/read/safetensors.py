@@ -39,10 +39,14 @@ def read(probe: Probe, options: Options) -> Contents:
             continue
         body, record = records.decode(key, text, label)
         if key == records.TREE:
-            from tensorkeep.format import skeleton
+            from tensorkeep.format import notes, tree_record
 
-            is_transformed = record.get(records.TRANSFORMED) is True
-            nesting = Nesting(partial(skeleton.decode, body, label), text, False, is_transformed)
+            nesting = Nesting(
+                partial(tree_record.decode, body, label),
+                text,
+                is_transformed=record.get(records.TRANSFORMED) is True,
+                notes=partial(notes.decode, record.get(records.NOTES), label),
+            )
         elif key == records.CHECKSUMS:
             _add_checksums(file, found, records.check_digests(body, label), options.verify, label)
             if records.COVERED in record:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tensorkeep.errors import advice, listed, quoted
+from tensorkeep.format import notes as noting
 from tensorkeep.format import skeleton
 from tensorkeep.tensor.contents import Contents, Origin
-from tensorkeep.tensor.nesting import Nesting
+from tensorkeep.tensor.nesting import Nesting, record_of
 
 
 class FlatSourceError(ValueError):
@@ -58,8 +59,11 @@ def subtree(contents: Contents, root: tuple[Any, ...], label: str) -> Contents:
     names = sorted(old_names, key=lambda name: rows[old_names[name]])
     table = contents.table.take([rows[old_names[name]] for name in names], names)
     old = contents.nesting
-    record = old.record and not old.unrecorded and skeleton.encode(shape, old.is_transformed)
-    nesting = Nesting(lambda: shape, record or None, old.is_whole, old.is_transformed)
+    notes = old.notes().under(".".join(map(str, root))) if old.notes else noting.empty()
+    record = old.record and not old.unrecorded and record_of(shape, old.is_transformed, notes)
+    nesting = Nesting(
+        lambda: shape, record or None, old.is_whole, old.is_transformed, notes=lambda: notes
+    )
     origin = Origin(subtree, (root, label), [contents])
     result = Contents(table, contents.metadata, origin, nesting, contents.file)
     result.unlisted = contents.unlisted

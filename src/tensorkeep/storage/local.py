@@ -53,6 +53,11 @@ class LocalPath(Location):
 
         return locks.locked(self.path)
 
+    def claimed(self) -> AbstractContextManager[object]:
+        from tensorkeep.storage import locks
+
+        return locks.locked(self.path, locks.CLAIM)
+
     def names(self) -> list[str]:
         return os.listdir(self.path)
 
@@ -129,6 +134,10 @@ class LocalPath(Location):
     def remove(self) -> None:
         with suppress(FileNotFoundError):
             windows.patiently(lambda: os.unlink(self.path), self.path)
+
+    def remove_folder(self) -> None:
+        with suppress(FileNotFoundError):
+            os.rmdir(self.path)
 
     def sync(self) -> None:
         atomic.sync_folder(self.path or ".")

@@ -111,6 +111,13 @@ class Location:
         """Keep other writers out of this folder within the block, if its store has locks."""
         return nullcontext()
 
+    def claimed(self) -> AbstractContextManager[object]:
+        """As `locked`, with a lock of its own. If another has that, this raises BlockingIOError."""
+        return nullcontext()
+
+    def remove_folder(self) -> None:
+        """Remove this empty folder, if its store has folders."""
+
     def support(self) -> Support:
         """Test what this new name's folder can do. It may leave files with that prefix."""
         raise NotImplementedError

@@ -9,23 +9,27 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from tensorkeep.storage.atomic import LACKING
 
-NAME = ".tensorkeep-lock"
+NAME = ".tensorkeep-lock"  # for one save, which others wait for
+CLAIM = ".tensorkeep-claim"  # for a whole run, so others are refused
 
 # A record lock, unlike flock, reaches other NFS clients and is not passed to a forked child. But it
 # belongs to the whole process, so threads take turns here.
-_held: dict[tuple[int, int, int], tuple[int, threading.Event]] = {}  # by process and folder
+_held: dict[tuple[Any, ...], tuple[int, threading.Event]] = {}  # by process, folder and name
 
 
 @contextmanager
-def locked(folder: str) -> Iterator[None]:
+def locked(folder: str, name: str = NAME) -> Iterator[None]:
     status = os.stat(folder)
-    key, free = (os.getpid(), status.st_dev, status.st_ino), threading.Event()
+    key, free = (os.getpid(), status.st_dev, status.st_ino, name), threading.Event()
     own = threading.get_ident(), free
     try:
         while (holder := _held.setdefault(key, own)) is not own:
+            if name == CLAIM:
+                raise _taken(folder)
             if holder[0] == own[0]:
                 raise OSError(
                     errno.EDEADLK,
@@ -34,12 +38,17 @@ def locked(folder: str) -> Iterator[None]:
                     folder,
                 )
             holder[1].wait()
-        with _between_processes(os.path.join(folder, NAME)):
+        with _between_processes(os.path.join(folder, name)):
             yield
     finally:
         if _held.get(key) is own:
             del _held[key]
         free.set()
+
+
+def _taken(folder: str) -> OSError:
+    message = "Another CheckpointManager saves to this folder. Close it, or use another folder"
+    return BlockingIOError(errno.EAGAIN, message, folder)
 
 
 if sys.platform == "win32":
@@ -62,6 +71,8 @@ if sys.platform == "win32":
                 with suppress(PermissionError):
                     msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
                     break
+                if path.endswith(CLAIM):
+                    raise _taken(os.path.dirname(path))
                 time.sleep(0.01)
             yield
         finally:
@@ -71,28 +82,32 @@ else:
 
     @contextmanager
     def _between_processes(path: str) -> Iterator[None]:
+        process = os.getpid()
         while True:
             fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             try:
                 # The last holder removes the file, so a lock counts only on the one that is there.
-                if _lock(fd) and not _is_at(fd, path):
+                if _lock(fd, path) and not _is_at(fd, path):
                     continue
                 try:
                     yield
                 finally:
                     with suppress(OSError):
-                        os.unlink(path)
+                        if process == os.getpid():  # a forked child never held it
+                            os.unlink(path)
                 return
             finally:
                 os.close(fd)
 
-    def _lock(fd: int) -> bool:
+    def _lock(fd: int, path: str) -> bool:
         import fcntl
 
         while True:
             try:
-                fcntl.lockf(fd, fcntl.LOCK_EX)
+                fcntl.lockf(fd, fcntl.LOCK_EX | (fcntl.LOCK_NB if path.endswith(CLAIM) else 0))
             except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    raise _taken(os.path.dirname(path)) from None
                 if error.errno == errno.EDEADLK:  # a false alarm: the kernel sees no threads
                     time.sleep(0.01)
                     continue

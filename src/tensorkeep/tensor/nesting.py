@@ -10,9 +10,11 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorkeep.errors import listed, warn
+from tensorkeep.format import records
 
 if TYPE_CHECKING:
     from tensorkeep.format.leaves import Leaf
+    from tensorkeep.format.notes import Notes
 
 # Maps names to new ones. None drops a name as the caller asked, and LOST because it has no place.
 NameChange = Callable[[list[str]], Sequence[Any]]
@@ -28,6 +30,7 @@ class Nesting(NamedTuple):
     is_transformed: bool = False  # if so, a restore takes the plain values that it has a place for
     lost: tuple[str, ...] = ()  # plain values that a transform had no place for
     unrecorded: tuple[str, ...] = ()  # plain values that it holds, and `record` does not
+    notes: Callable[[], Notes] | None = None  # of its modules and optimizers, while names are kept
 
     def plain_values(self) -> dict[str, Any]:
         from tensorkeep.format import leaves
@@ -97,11 +100,24 @@ def fitted(trees: Sequence[Carried], names: Collection[str]) -> Nesting | None:
     if not (has_record or unrecorded or lost):
         return None
     root = leaves.assembled([*kept.values()], added) if has_changed else trees[0].nesting.skeleton()
-    record = None
+    record, notes = None, None if has_changed else trees[0].nesting.notes
     if has_record:
         written = leaves.assembled(recorded, added) if unrecorded else root
-        record = skeleton.encode(written, is_transformed=True)
-    return Nesting(lambda: root, record, False, True, tuple(lost), tuple(unrecorded))
+        record = record_of(written, True, notes and notes())
+    return Nesting(lambda: root, record, False, True, tuple(lost), tuple(unrecorded), notes)
+
+
+def record_of(root: Any, is_transformed: bool, notes: Notes | None, step: Any = None) -> str:
+    """The text of a tree record, with those of its optional fields that have a value."""
+    from tensorkeep.format import notes as noting
+    from tensorkeep.format import tree_record
+
+    optional = {
+        records.TRANSFORMED: is_transformed,
+        records.NOTES: notes and noting.encode(notes),
+        records.STEP: step,
+    }
+    return tree_record.encode(root, {key: value for key, value in optional.items() if value})
 
 
 def warn_of_lost(names: Sequence[str]) -> None:

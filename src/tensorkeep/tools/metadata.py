@@ -12,7 +12,7 @@ from tensorkeep.storage.locating import locate
 from tensorkeep.tensor.transfer import Meter, Progress
 from tensorkeep.tools.changing import changing, check_current
 from tensorkeep.write.plan import FilePlan
-from tensorkeep.write.save import write_file
+from tensorkeep.write.prepared import write_file
 
 
 def set_metadata(

@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorkeep.checkpoint import delivery_of
 from tensorkeep.errors import FormatError, listed, quoted, suggestion
-from tensorkeep.format import index, leaves, records, skeleton
+from tensorkeep.format import index, leaves, records, skeleton, tree_record
 from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.records import Alias
 from tensorkeep.read import shards
@@ -27,8 +27,8 @@ from tensorkeep.write import workers
 from tensorkeep.write.aliasing import Dedup, aliases_as_they_are, find_aliases
 from tensorkeep.write.intake import take_in
 from tensorkeep.write.plan import FilePlan, Shard, cut_shards, lay_out
+from tensorkeep.write.prepared import write_file
 from tensorkeep.write.result import SaveResult
-from tensorkeep.write.save import write_file
 from tensorkeep.write.settings import Settings, settings_of
 from tensorkeep.write.shards import Replacement
 
@@ -304,18 +304,10 @@ def _tree_after(holder: SavedFile, added: list[str], dropped: set[str]) -> str:
     if not added and not dropped:
         return text
 
-    def pruned(node: Any) -> Any:
-        pairs = skeleton.children(node)
-        if pairs is None:  # in a list, None keeps the later items' names
-            return None if isinstance(node, skeleton.Slot) and node.name in dropped else node
-        if type(node) is dict:
-            return {k: pruned(v) for k, v in pairs if not isinstance(v, skeleton.Slot) or pruned(v)}
-        return skeleton.rebuilt(node, [pruned(child) for _, child in pairs])
-
     body, fields = records.decode(records.TREE, text, label)
-    root = pruned(skeleton.decode(body, label))
+    root = _pruned(tree_record.decode(body, label), dropped)
     if added:
-        taken = {path for path, node in skeleton.walk(root) if node is not None}
+        taken = {p for p, node in skeleton.walk(root, None, skeleton.children) if node is not None}
         for name in added if skeleton.children(root) is None else taken.intersection(added):
             raise ValueError(
                 f"The nested state in {label} has no free place for {quoted(name)}. Load it with "
@@ -327,4 +319,17 @@ def _tree_after(holder: SavedFile, added: list[str], dropped: set[str]) -> str:
             own._replace(value=slots.pop(own.name, own.value)) if own.steps else own for own in old
         ]
         root = leaves.assembled(old, list(slots))
-    return skeleton.encode(root, fields.get(records.TRANSFORMED) is True)
+    optional = {key: value for key, value in fields.items() if key not in ("version", "root")}
+    return tree_record.encode(root, optional)
+
+
+def _pruned(node: Any, dropped: set[str]) -> Any:
+    pairs = skeleton.branches(node)
+    if pairs is None:  # in a list, None keeps the later items' names
+        return None if isinstance(node, skeleton.Slot) and node.name in dropped else node
+    if type(node) is dict:
+        kept = [
+            (k, v) for k, v in pairs if not (isinstance(v, skeleton.Slot) and v.name in dropped)
+        ]
+        return {key: _pruned(child, dropped) for key, child in kept}
+    return skeleton.rebuilt(node, [_pruned(child, dropped) for _, child in pairs])

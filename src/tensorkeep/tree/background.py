@@ -13,26 +13,17 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from tensorkeep.checkpoint import delivery_of
 from tensorkeep.errors import add_note, warn
-from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage.sinks import FileSink, MemorySink
-from tensorkeep.storage.source import Buffer
-from tensorkeep.tensor.table import FileData, Table
-from tensorkeep.tensor.transfer import check, required_checksums, transfer
-from tensorkeep.tensor.user_code import sharing
-from tensorkeep.threads import ProcessLock, capped
-from tensorkeep.tree.files import taken_apart
-from tensorkeep.write.emit import IntoSink
-from tensorkeep.write.plan import FilePlan, plan
+from tensorkeep.threads import ProcessLock
+from tensorkeep.tree import snapshot
+from tensorkeep.tree.taking import taken_apart
+from tensorkeep.write.plan import plan
+from tensorkeep.write.prepared import Prepared, Ranks
 from tensorkeep.write.result import SaveResult
-from tensorkeep.write.save import write
 from tensorkeep.write.settings import Destination, SaveOptions, checked
 
 if TYPE_CHECKING:
@@ -125,6 +116,10 @@ class BackgroundSaver:
     A signal handler or a future's callback may call it. Ctrl-C ends only the waiting: a save that
     has returned its future is still finished. At interpreter exit, a call saves before it returns.
 
+    With `group`, every rank makes the same calls in the same order, so not from a signal handler.
+    Each copies only its own shards. The save talks over gloo connections of its own, and so never
+    races the collectives of training.
+
     Raises
     ------
     Exception
@@ -147,6 +142,7 @@ class BackgroundSaver:
         self._saves: list[_Save] = []  # those that may still have a thread, oldest first
         self._failures = _Failures()
         self._lock = ProcessLock()
+        self._groups: dict[Any, Any] = {}  # for each of the caller's, one with its own connections
 
     def save(
         self, tensors: Mapping[str, Any], dest: Destination, **save_options: Unpack[SaveOptions]
@@ -160,8 +156,7 @@ class BackgroundSaver:
         dest : path, URL or binary file object
             As for `tensorkeep.save`.
         **save_options
-            The options of `tensorkeep.save`, except `group`. `progress` is called in the background
-            thread.
+            The options of `tensorkeep.save`. `progress` is called in the background thread.
 
         Returns
         -------
@@ -171,28 +166,33 @@ class BackgroundSaver:
         Raises
         ------
         TypeError, ValueError
-            At once, if a value or an option is wrong. `group` is refused, since its collectives
-            would race those of training.
+            At once, if a value or an option is wrong.
         """
-        if save_options.get("group") is not None:
-            raise ValueError(
-                "A BackgroundSaver takes no group, since its collectives would race those of "
-                "training. Call tk.save or tk.save_tree on every rank."
-            )
-        target, settings = checked(dest, save_options)
-        settings = settings._replace(threads=settings.threads or delivery_of(tensors).threads)
+        save_options["threads"] = save_options.get("threads") or delivery_of(tensors).threads
+        return self._submit(lambda: tensors, dest, save_options)
+
+    def _submit(
+        self,
+        make: Callable[[], Any],
+        dest: Destination,
+        options: SaveOptions,
+        write: Callable[[Prepared, Ranks], SaveResult] = lambda prepared, _: prepared.write(),
+    ) -> Future[SaveResult]:
+        """Plan and copy the tensors that `make` returns, and `write` them in the background."""
         while True:
             for earlier in self._running():
                 earlier.wait()
-            with self._lock(), capped(settings.threads):
+            with self._lock():
                 if self._running():  # another thread came first
                     continue
                 has_failed = bool(self._failures)
-                if has_failed and isinstance(target, FileSink):  # a second try would append to it
+                if has_failed and hasattr(dest, "write"):  # a second try would append to it
                     self._raise_failure("This call's save was not started: call it again.")
-                planned = plan(tensors, settings)
-                memory = self._snapshot(planned.files)
-                work = partial(_write_and_give_back, memory, self._spare, planned, target, settings)
+                ranks, prepared = self._prepared(make, dest, options)
+                memory = ranks.all_or_none(partial(snapshot.take, prepared, self._spare))
+                work = partial(
+                    _then_give_back, partial(write, prepared, ranks), memory, self._spare
+                )
                 own = _Save(work, self._running(), self._failures)
                 self._saves.append(own)
             break
@@ -202,6 +202,19 @@ class BackgroundSaver:
                 "This call's save was started all the same." if has_failed else None
             )
         return own.future
+
+    def _prepared(
+        self, make: Callable[[], Any], dest: Destination, options: SaveOptions
+    ) -> tuple[Ranks, Prepared]:
+        group = options.get("group")
+        if group is None:
+            target, settings = checked(dest, options)
+            return Ranks(), Prepared(plan(make(), settings), target, settings)
+        from tensorkeep.write import groups, ranks
+
+        if group not in self._groups:
+            self._groups[group] = groups.Group(group, is_apart=True)
+        return self._groups[group], ranks.prepare(make, dest, options, self._groups[group])
 
     def save_tree(
         self, tree: Any, dest: Destination, **save_options: Unpack[SaveOptions]
@@ -215,8 +228,7 @@ class BackgroundSaver:
         dest : path, URL or binary file object
             As for `tensorkeep.save`.
         **save_options
-            The options of `tensorkeep.save`, except `group`. `progress` is called in the background
-            thread.
+            The options of `tensorkeep.save`. `progress` is called in the background thread.
 
         Returns
         -------
@@ -226,10 +238,9 @@ class BackgroundSaver:
         Raises
         ------
         TypeError, ValueError
-            At once, if a value or an option is wrong. `group` is refused, since its collectives
-            would race those of training.
+            At once, if a value or an option is wrong.
         """
-        return self.save(taken_apart(tree), dest, **save_options)
+        return self._submit(lambda: taken_apart(tree), dest, save_options)
 
     def _running(self) -> list[_Save]:
         for own in list(self._saves):
@@ -237,31 +248,6 @@ class BackgroundSaver:
                 with suppress(ValueError):
                     self._saves.remove(own)
         return [own for own in list(self._saves) if own.is_awaitable()]
-
-    def _snapshot(self, files: list[FilePlan]) -> Array:
-        """Copy each file's data, and return the memory. Ties and views are in its header by now."""
-        size = sum([file.data_size for file in files])
-        memory = np.empty(0, np.uint8)
-        with suppress(IndexError):
-            memory = self._spare.pop()
-        self._spare.clear()
-        if memory.size < size:
-            del memory  # the old goes before the new comes
-            memory = np.empty(size, np.uint8)
-        start = 0
-        for file in files:
-            table, part = file.table, memory[start : start + file.data_size]
-            if file.checksums:  # they must not bless damage
-                tensors = map(table.tensor_at, range(len(table)))
-                check([c for own in tensors for c in required_checksums(own, every=True)])
-            with sharing(file.results):
-                transfer(table, IntoSink(MemorySink(part), 0))
-            offsets = list(accumulate(map(NBYTES, table.specs), initial=0))[:-1]
-            # A source for each file, since an executor pickles it into that file's task.
-            data = FileData(Buffer(part, "view"), 0)
-            file.table = Table.of_file(data, table.names, table.specs, offsets, False)
-            start += file.data_size
-        return memory
 
     def wait(self) -> None:
         """Wait until no save is running. If one has failed, raise its error."""
@@ -293,10 +279,13 @@ class BackgroundSaver:
             self.wait()
         finally:
             self._spare.clear()
+            self._groups.clear()
 
 
-def _write_and_give_back(memory: Array, spare: list[Array], *arguments: Any) -> SaveResult:
+def _then_give_back(
+    write: Callable[[], SaveResult], memory: Array, spare: list[Array]
+) -> SaveResult:
     try:
-        return write(*arguments)
+        return write()
     finally:
         spare.append(memory)

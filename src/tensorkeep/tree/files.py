@@ -4,27 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from pathlib import PurePath
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from tensorkeep.checkpoint import contents_of, delivery_of
 from tensorkeep.errors import quoted
 from tensorkeep.format import skeleton
 from tensorkeep.read.opener import Openable, OpenOptions, open
 from tensorkeep.tensor.nesting import warn_of_lost
-from tensorkeep.tree.flat import add_new, unflatten
-from tensorkeep.tree.nodes import (
-    children,
-    is_key,
-    is_tensor,
-    map_tree,
-    plain_key,
-    plain_like,
-    state_children,
-)
-from tensorkeep.write.plan import WithTree
+from tensorkeep.tree import generators
+from tensorkeep.tree.flat import unflatten
+from tensorkeep.tree.nodes import is_key
+from tensorkeep.tree.taking import taken_apart
 from tensorkeep.write.result import SaveResult
 from tensorkeep.write.save import save_made
 from tensorkeep.write.settings import Destination, SaveOptions
@@ -42,9 +33,11 @@ def save_tree(tree: Any, dest: Destination, **save_options: Unpack[SaveOptions])
     Parameters
     ----------
     tree : object
-        Made of dicts with str or int keys, lists, tuples, named tuples, dataclasses, enums, jax's
-        pytrees, and objects with `state_dict` and `load_state_dict`. Its leaves are tensors, jax's
-        typed keys, and plain values: None, bool, int, float, str, bytes, paths and dtypes.
+        Made of dicts with str, int or tuple keys, lists, tuples, named tuples, deques, dataclasses,
+        `argparse.Namespace`, enums, jax's pytrees, `PerRank`, and objects with `state_dict` and
+        `load_state_dict`. Its leaves are tensors, jax's typed keys, and plain values: None, bool,
+        int, float, str, bytes, paths, sets, dtypes, torch devices, and the random generators of
+        Python, numpy and torch.
     dest : path, URL or binary file object
         As for `save`.
     **save_options
@@ -72,50 +65,6 @@ def save_tree(tree: Any, dest: Destination, **save_options: Unpack[SaveOptions])
     return save_made(lambda: taken_apart(tree), dest, save_options)
 
 
-def taken_apart(tree: Any) -> WithTree:
-    tensors = WithTree()
-
-    def leaf(name: str, value: Any) -> Any:
-        if is_key(value):
-            random = sys.modules["jax"].random
-            add_new(tensors, name, random.key_data(value))
-            return skeleton.Slot(name, f"key:{random.key_impl(value)}")
-        if not is_tensor(value):
-            return _plain_value(plain_key(value), name)
-        add_new(tensors, name, value)
-        return skeleton.Slot(name, "scalar" if isinstance(value, np.generic) else "tensor")
-
-    tensors.record = skeleton.encode(map_tree(tree, leaf, plain_like, children_of=state_children))
-    return tensors
-
-
-def as_dtype(value: Any) -> np.dtype[Any] | skeleton.DTypeName | None:
-    """What a tree record holds for a dtype of numpy, jax or torch. None for anything else."""
-    if isinstance(value, getattr(sys.modules.get("torch"), "dtype", ())):
-        return skeleton.DTypeName(value)
-    if isinstance(value, type):  # np.float32, or jax.numpy's
-        value = np.dtype(value) if issubclass(value, np.generic) else getattr(value, "dtype", None)
-    is_named = isinstance(value, np.dtype) and value.isnative and value.name in np.sctypeDict
-    return value if is_named else None
-
-
-def _plain_value(value: Any, name: str) -> Any:
-    if children(value) is not None:  # an enum's value
-        return map_tree(value, lambda _, part: _plain_value(plain_key(part), name), plain_like)
-    for kind in (bool, int, float, str, bytes):
-        if isinstance(value, kind):
-            return kind(value)  # type: ignore[arg-type]
-    if value is None or isinstance(value, PurePath):
-        return value
-    if (dtype := as_dtype(value)) is None:
-        raise TypeError(
-            f"The leaf at {quoted(name)} is a {type(value).__name__}. A tree holds arrays, objects "
-            "with state_dict, enums, None, bool, int, float, str, bytes, paths and dtypes: convert "
-            "it to one of those."
-        )
-    return dtype
-
-
 def load_tree(source: Openable, **open_options: Unpack[OpenOptions]) -> Any:
     """Load nested state as plain containers, with no template.
 
@@ -131,8 +80,9 @@ def load_tree(source: Openable, **open_options: Unpack[OpenOptions]) -> Any:
     -------
     object
         What `save_tree` saved, with dataclasses and named tuples as dicts, and enums as their
-        values. For a PyTorch file, its whole object. For other sources, and a transformed PyTorch
-        file, the tensors as `unflatten` nests them.
+        values. Unless `framework` is "torch", torch's dtypes and devices are their names, and its
+        generators are dicts. For a PyTorch file, its whole object. For other sources, and a
+        transformed PyTorch file, the tensors as `unflatten` nests them.
 
     Raises
     ------
@@ -161,9 +111,7 @@ def load_tree(source: Openable, **open_options: Unpack[OpenOptions]) -> Any:
             raise skeleton.disagreement(f"names the tensor {quoted(slot.name)}, which is not there")
         unplaced.pop(slot.name, None)
         value = tensors[slot.name]
-        if slot.kind.startswith("key:") and delivery.framework == "jax":
-            return sys.modules["jax"].random.wrap_key_data(value, impl=slot.kind[4:])
-        return value[()] if slot.kind == "scalar" else value
+        return as_slot_says(slot, value)
 
     tree = with_tensors(shape, tensor, delivery.framework == "torch")
     if unplaced:
@@ -171,16 +119,32 @@ def load_tree(source: Openable, **open_options: Unpack[OpenOptions]) -> Any:
     return tree
 
 
+def as_slot_says(slot: skeleton.Slot, value: Any) -> Any:
+    """A tensor as a scalar or as a typed key, if it was saved as one."""
+    jax = sys.modules.get("jax")
+    if slot.kind.startswith("key:") and jax and isinstance(value, jax.Array) and not is_key(value):
+        return jax.random.wrap_key_data(value, impl=slot.kind[4:])
+    return value[()] if slot.kind == "scalar" else value
+
+
 def with_tensors(node: Any, tensor: Callable[[skeleton.Slot], Any], for_torch: bool) -> Any:
-    """A skeleton with its tensors. A dtype of torch's stays a name, unless it is `for_torch`."""
-    if isinstance(node, skeleton.Slot):
-        return tensor(node)
-    if isinstance(node, skeleton.DTypeName):
-        return (torch_dtype(node) if for_torch else None) or str(node)
-    pairs = skeleton.children(node)
-    if pairs is None:
-        return node
-    return skeleton.rebuilt(node, [with_tensors(child, tensor, for_torch) for _, child in pairs])
+    """A skeleton with its tensors and generators. Unless it is `for_torch`, torch is not needed."""
+    return skeleton.mapped(
+        node,
+        lambda _, leaf: tensor(leaf) if type(leaf) is skeleton.Slot else live(leaf, for_torch),
+    )
+
+
+def live(value: Any, for_torch: bool) -> Any:
+    """A skeleton's plain value as a caller had it."""
+    if isinstance(value, skeleton.DTypeName):
+        return (torch_dtype(value) if for_torch else None) or str(value)
+    if isinstance(value, skeleton.DeviceName):
+        return (torch_device(value) if for_torch else None) or str(value)
+    if isinstance(value, skeleton.GeneratorState):
+        can_be_made = for_torch or value.kind != generators.TORCH
+        return generators.made(value) if can_be_made else value.state
+    return set(value) if type(value) is set else value
 
 
 def torch_dtype(name: str) -> Any:
@@ -188,3 +152,9 @@ def torch_dtype(name: str) -> Any:
     torch = sys.modules["torch"]
     found = vars(torch).get(name.removeprefix("torch."))
     return found if isinstance(found, torch.dtype) else None
+
+
+def torch_device(name: str) -> Any:
+    with suppress(RuntimeError):
+        return sys.modules["torch"].device(name)
+    return None

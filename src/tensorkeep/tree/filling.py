@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorkeep import frameworks, threads
-from tensorkeep.errors import quoted
+from tensorkeep.errors import quoted, warn
 from tensorkeep.format.dtypes import Array
 from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import Tensor
@@ -46,8 +46,10 @@ class Filling:
     ) -> None:
         """A tensor like `old`, or with `in_place`, `old` itself."""
         key: Hashable = name
-        if _is_jax(old):  # it cannot change, so sharing shows nowhere
-            key = tensor.key(), str(old.sharding), str(old.dtype)
+        if _is_jax(old):
+            # A step that donates its arguments needs a buffer for each, unless it had only one.
+            is_array = may_tie and isinstance(old, sys.modules["jax"].Array)
+            key = (id(old), tensor.key()) if is_array else name
             frameworks.named("jax").check(Table.of_tensors({name: tensor}))
         elif framework := frameworks.owner_of(old):
             piece, _ = framework.local(old, name)
@@ -119,11 +121,7 @@ class Filling:
         for name, old, tensor, _ in wanted:
             # An array that jax was free to move stays so.
             place = old.sharding if getattr(old, "committed", True) and not is_key(old) else None
-            if isinstance(place, jax.sharding.NamedSharding) and not isinstance(
-                place.mesh, jax.sharding.Mesh
-            ):
-                place = None
-            tensors.setdefault(place, {})[name] = tensor
+            tensors.setdefault(_concrete(place), {})[name] = tensor
         made: dict[str, Any] = {}
         for place, own in tensors.items():
             device = framework.device(self._device) if place is None else place
@@ -131,8 +129,8 @@ class Filling:
         for name, old, _, _ in wanted:
             if is_key(old):
                 made[name] = jax.random.wrap_key_data(made[name], impl=old.dtype._impl)
-                if old.sharding is not None and getattr(old, "committed", True):
-                    made[name] = jax.device_put(made[name], old.sharding)
+                if getattr(old, "committed", True) and (place := _concrete(old.sharding)):
+                    made[name] = jax.device_put(made[name], place)
         return [made[name] for name, *_ in wanted]
 
     def _mutable(self, wanted: list[tuple[str, Any, Tensor, bool]]) -> list[Any]:
@@ -156,6 +154,23 @@ class Filling:
         return values
 
 
+def _concrete(sharding: Any) -> Any:
+    """A sharding on real devices. `eval_shape` gives an abstract mesh, which names none."""
+    kinds = sys.modules["jax"].sharding
+    if not isinstance(sharding, kinds.NamedSharding) or isinstance(sharding.mesh, kinds.Mesh):
+        return sharding
+    mesh = kinds.get_mesh() if hasattr(kinds, "get_mesh") else None
+    if mesh is not None and not mesh.empty and mesh.shape_tuple == sharding.mesh.shape_tuple:
+        return kinds.NamedSharding(mesh, sharding.spec)
+    if sharding.mesh.size > 1:
+        warn(
+            f"The template is sharded over the abstract mesh {dict(sharding.mesh.shape)}, which "
+            "names no devices, so the arrays land on one device. Restore inside `with "
+            "jax.set_mesh(mesh):`, or give the template shardings on a real mesh."
+        )
+    return None
+
+
 def _memory_of(old: Any, name: str) -> Tensor:
     framework = frameworks.owner_of(old)
     if framework is None:
@@ -167,7 +182,8 @@ def _check_has_room(value: Any, name: str) -> None:
     from tensorkeep.frameworks.torch import check_storage
 
     check_storage(value, name)
-    if any(n > 1 and not s for n, s in zip(value.shape, value.stride(), strict=True)):
+    steps = zip(value.shape, value.stride(), strict=True)
+    if value.numel() and any(n > 1 and not s for n, s in steps):
         raise ValueError(
             f"Tensor {quoted(name)} is expanded, so its elements share memory and cannot each take "
             "a value. Make it contiguous() first."

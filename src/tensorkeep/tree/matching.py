@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorkeep import frameworks
 from tensorkeep.errors import listed, quoted, suggestion, warn
-from tensorkeep.format import dtypes, skeleton
+from tensorkeep.format import dtypes, notes, skeleton
 from tensorkeep.format.dtypes import Spec
 from tensorkeep.read.pytorch.objects import Placeholder
 from tensorkeep.tensor import loading
@@ -22,9 +22,11 @@ from tensorkeep.tensor.contents import Contents
 from tensorkeep.tensor.nesting import warn_of_lost
 from tensorkeep.tensor.rounding import cast
 from tensorkeep.tensor.stored import InMemory
-from tensorkeep.tree.files import as_dtype, torch_dtype
+from tensorkeep.tree import generators
+from tensorkeep.tree.files import torch_device, torch_dtype, with_tensors
 from tensorkeep.tree.flat import add_new
-from tensorkeep.tree.nodes import is_key, is_tensor
+from tensorkeep.tree.nodes import children, is_key, is_tensor
+from tensorkeep.tree.taking import as_dtype, is_device
 
 _SHOWN = 50  # of each list; each missing name costs a search of the unused ones
 
@@ -113,9 +115,11 @@ class Matcher:
             for path, node in nodes
             if not isinstance(node, skeleton.Slot)
         }
-        self._kinds = {node.name: node.kind for _, node in nodes if isinstance(node, skeleton.Slot)}
+        self.slots = {node.name: node for _, node in nodes if isinstance(node, skeleton.Slot)}
+        self.notes = nesting.notes() if nesting and nesting.notes else notes.empty()
+        self._expanded: set[str] = set()  # the long lists whose items are among the values
         # A flat file holds no plain values, and a PyTorch file holds many that nobody wants back.
-        self._is_transformed = bool(nesting and nesting.is_transformed)
+        self.is_transformed = bool(nesting and nesting.is_transformed)
         self._offers_values = bool(
             nesting and (nesting.record or nesting.is_whole) and not nesting.is_transformed
         )
@@ -126,23 +130,36 @@ class Matcher:
 
     def is_whole(self, name: str, node: Any) -> bool:
         """A list of plain values, such as a history of losses, is one value of any length."""
-        saved = self.values.get(name)
-        return (
-            type(node) is list
-            and type(saved) is list
-            and not any(
+        saved: Any = self.values.get(name)
+        if type(node) is list and type(saved) is list:
+            is_plain = skeleton.is_long_list(node) or not any(
                 wants_tensor(v) or not isinstance(v, _PLAIN) or isinstance(v, enum.Enum)
                 for v in node
             )
-            and not any(isinstance(v, skeleton.Slot) for _, v in skeleton.walk(saved))
-        )
+            if is_plain and not skeleton.holds_tensors(saved):
+                return True
+        if skeleton.is_long_list(saved) and children(node) is not None:
+            if (
+                type(node) is type(saved)
+                and len(node) == len(saved)
+                and skeleton.is_long_list(node)
+            ):
+                return True
+            # The template wants its items one by one.
+            path = None if saved is self.root else name
+            self.values.update({skeleton.join(path, i): item for i, item in enumerate(saved)})
+            self._expanded.add(name)
+        return False
 
-    def match(self, name: str, old: Any) -> None:
+    def match(self, name: str, old: Any, saved_as: str | None = None) -> None:
+        """`saved_as` is a tensor's name in the checkpoint, if that is another."""
         add_new(self._seen, name, None)
+        saved_as = saved_as or name
         try:
-            if name in self.table:
-                self._check_key(name, old)
-                self.matches[name] = fitted_tensor(old, self.table[name].tensor, name)
+            if saved_as in self.table:
+                self._seen[saved_as] = None
+                self.check_key(saved_as, old)
+                self.matches[name] = fitted_tensor(old, self.table[saved_as].tensor, name)
             elif name in self.values:
                 self.matches[name] = _fitted_value(old, self.values[name], name)
                 self.use(None if self.values[name] is self.root else name, self.values[name])
@@ -153,7 +170,7 @@ class Matcher:
                     self._unfilled.append(name)
                 return
         except MismatchError as mismatch:
-            is_optional = self._is_transformed and not self._needs_values
+            is_optional = self.is_transformed and not self._needs_values
             if not is_optional or name in self.table or wants_tensor(old):
                 self.report.mismatched[name] = str(mismatch)
             else:
@@ -163,9 +180,9 @@ class Matcher:
         else:
             self.report.loaded.append(name)
 
-    def _check_key(self, name: str, old: Any) -> None:
+    def check_key(self, name: str, old: Any) -> None:
         """Two generators can have keys of one shape, and would give other numbers."""
-        saved = self._kinds.get(name, "").partition(":")[2]
+        saved = self.slots[name].kind.partition(":")[2] if name in self.slots else ""
         if saved and is_key(old):
             wanted = str(old.dtype._impl.name)
             if saved != wanted:
@@ -175,21 +192,24 @@ class Matcher:
         """Count all of a saved part as wanted, and give the names of its leaves."""
         nodes = [(skeleton.name_at(own), node) for own, node in skeleton.walk(saved, path)]
         self._seen.update({name: None for name, _ in nodes})
-        return [name for name, node in nodes if skeleton.children(node) is None]
+        return [name for name, node in nodes if skeleton.branches(node) is None]
+
+    def unused(self) -> list[str]:
+        """The names that nothing has wanted so far."""
+        tensors = [name for name in self.table if name not in self._seen]
+        if self._unlisted:
+            tensors = [n for n in tensors if self.table[n].source_name not in self._unlisted]
+        return tensors + [
+            name
+            for name, node in (self.values.items() if self._offers_values else ())
+            if name not in self._seen
+            and name not in self._expanded
+            and skeleton.branches(node) is None
+        ]
 
     def finish(self) -> RestoreReport:
-        values = [
-            name
-            for name, node in self.values.items()
-            if self._offers_values and skeleton.children(node) is None
-        ]
-        unused = [name for name in [*self.table, *values] if name not in self._seen]
-        if self._unlisted:
-            unused = [
-                n for n in unused if n in values or self.table[n].source_name not in self._unlisted
-            ]
-        self.report.unused.extend(unused)
-        if self._nesting and self._is_transformed:
+        self.report.unused.extend(self.unused())
+        if self._nesting and self.is_transformed:
             warn_of_lost(self._nesting.lost)
             spare = self._unfilled and [
                 name for name in self._nesting.plain_values() if name not in self._seen
@@ -226,14 +246,23 @@ def _fitted_value(old: Any, saved: Any, name: str) -> Any:
             return type(old)(saved)
         except ValueError:
             raise MismatchError(quoted(saved), f"a {type(old).__name__}") from None
-    elif any(isinstance(node, skeleton.Slot) for _, node in skeleton.walk(saved)):
+    elif skeleton.holds_tensors(saved):
         raise MismatchError("a container of tensors", type(old).__name__)
     elif isinstance(saved, Placeholder):
         raise MismatchError(
             f"a {quoted(saved.name)} that only its own code can rebuild", type(old).__name__
         )
+    elif kind_of := generators.kind_of(old):
+        return _fitted_generator(generators.state_of(old, kind_of), saved)
     elif old is None or saved is None or type(old) is type(saved):
+        return with_tensors(saved, lambda slot: slot, "torch" in sys.modules)
+    elif type(old) is int and type(saved) is float:  # a sum that began as 0
         return saved
+    elif isinstance(old, (set, frozenset)) and isinstance(saved, (set, frozenset)):
+        return type(old)(saved)
+    elif is_device(old):
+        if isinstance(saved, str) and torch_device(saved):
+            return torch_device(saved)
     elif (kind := as_dtype(old)) is not None:
         if isinstance(kind, str) and isinstance(saved, str) and torch_dtype(saved):
             return torch_dtype(saved)
@@ -246,3 +275,11 @@ def _fitted_value(old: Any, saved: Any, name: str) -> Any:
     ):
         return type(old)(saved)
     raise MismatchError(type(saved).__name__, type(old).__name__)
+
+
+def _fitted_generator(now: skeleton.GeneratorState, saved: Any) -> Any:
+    is_state = isinstance(saved, skeleton.GeneratorState)
+    kind = generators.algorithm(saved) if is_state else type(saved).__name__
+    if kind != generators.algorithm(now):
+        raise MismatchError(quoted(kind), quoted(generators.algorithm(now)))
+    return generators.made(saved)

@@ -6,13 +6,18 @@ import copy
 import dataclasses
 import enum
 import sys
+from argparse import Namespace
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 from tensorkeep import frameworks
 from tensorkeep.errors import quoted
 from tensorkeep.format import limits, skeleton
 from tensorkeep.produced import Lazy, is_array
+from tensorkeep.tree import per_rank
 
 Pairs = list[tuple[Any, Any]]
 
@@ -35,7 +40,12 @@ def is_module(node: Any) -> bool:
 
 def is_stateful(node: Any) -> bool:
     methods = [getattr(type(node), name, None) for name in ("state_dict", "load_state_dict")]
-    return all(map(callable, methods)) and (is_module(node) or children(node) is None)
+    has_both = all(map(callable, methods)) and not per_rank.is_per_rank(node)
+    return has_both and (is_module(node) or children(node) is None)
+
+
+def is_optimizer(node: Any) -> bool:
+    return isinstance(node, getattr(sys.modules.get("torch.optim"), "Optimizer", ()))
 
 
 def is_key(node: Any) -> bool:
@@ -75,7 +85,11 @@ def state_children(node: Any) -> Pairs | None:
     """`children`, for training state: it looks into stateful objects and jax's pytrees too."""
     if is_stateful(node):
         return [(THROUGH, node.state_dict())]
+    if per_rank.is_per_rank(node):
+        return [(f"{per_rank.PARTS}.{per_rank.place()[0]}", per_rank.value_of(node))]
     pairs = children(node)
+    if pairs is None and isinstance(node, (deque, Namespace)):
+        return list(enumerate(node) if isinstance(node, deque) else vars(node).items())
     if type(node) in (dict, list, tuple, int, float, str) or (pytree := _pytree(node)) is None:
         return pairs
     if pairs is None or not is_record(node):
@@ -108,7 +122,14 @@ def children(node: Any) -> Pairs | None:
 def plain_key(key: Any) -> Any:
     while isinstance(key, enum.Enum):
         key = key.value
+    if isinstance(key, tuple):
+        return tuple(map(plain_member, key))
     return str(key) if isinstance(key, str) else key
+
+
+def plain_member(value: Any) -> Any:
+    """A member of a set, or a part of a key. numpy's scalars are equal to Python's there."""
+    return value.item() if isinstance(value, np.generic) else plain_key(value)
 
 
 def plain_like(node: Any, pairs: Pairs) -> Any:
@@ -117,6 +138,10 @@ def plain_like(node: Any, pairs: Pairs) -> Any:
         return pairs[0][1]
     if isinstance(node, (list, tuple)) and not hasattr(node, "_fields"):
         return (list if isinstance(node, list) else tuple)(value for _, value in pairs)
+    if isinstance(node, deque):
+        return deque([value for _, value in pairs], node.maxlen)
+    if isinstance(node, Namespace) and not dataclasses.is_dataclass(node):
+        return skeleton.namespace(pairs)
     return {plain_key(key): value for key, value in pairs}
 
 
@@ -126,6 +151,10 @@ def same_type_as(node: Any, pairs: Pairs) -> Any:
         for key, value in pairs:
             mapping[key] = value
         return mapping
+    if per_rank.is_per_rank(node):
+        return per_rank.PerRank(pairs[0][1]) if isinstance(node, per_rank.PerRank) else node
+    if isinstance(node, deque):
+        return deque([value for _, value in pairs], node.maxlen)
     kind: Any = type(node)
     if isinstance(node, Mapping):
         return kind(dict(pairs))
@@ -149,30 +178,38 @@ def map_tree(
     start: str | None = None,
 ) -> Any:
     """Rebuild `tree` from `leaf(name, value)` and `container(old, new children)`."""
-    nodes = 0
+    return _Mapper(leaf, container, is_leaf, children_of).visit(tree, start, 0)
 
-    def visit(node: Any, path: str | None, depth: int) -> Any:
-        nonlocal nodes
-        nodes += 1
+
+@dataclasses.dataclass
+class _Mapper:
+    """A class, since a nested function that calls itself would keep the tree alive in a cycle."""
+
+    leaf: Callable[[str, Any], Any]
+    container: Callable[[Any, Pairs], Any]
+    is_leaf: Callable[[str, Any], bool]
+    children_of: Callable[[Any], Pairs | None]
+    nodes: int = 0
+
+    def visit(self, node: Any, path: str | None, depth: int) -> Any:
+        self.nodes += 1
         name = skeleton.name_at(path)
-        if depth > limits.TREE_DEPTH or nodes > limits.TREE_NODES:
+        if depth > limits.TREE_DEPTH or self.nodes > limits.TREE_NODES:
             raise ValueError(
                 f"At {quoted(name)} the tree is past the limit of {limits.TREE_DEPTH} levels or "
                 f"{limits.TREE_NODES:,} nodes. Does it contain itself?"
             )
-        pairs = None if is_leaf(name, node) else children_of(node)
+        pairs = None if self.is_leaf(name, node) else self.children_of(node)
         if pairs is None:
-            return leaf(name, node)
+            return self.leaf(name, node)
         if pairs and pairs[0][0] is THROUGH:
-            return container(node, [(THROUGH, visit(pairs[0][1], path, depth + 1))])
-        for key, _ in pairs:
-            if not skeleton.is_key(plain_key(key)):
+            return self.container(node, [(THROUGH, self.visit(pairs[0][1], path, depth + 1))])
+        new = []
+        for key, child in pairs:
+            if not skeleton.is_key(plain := plain_key(key)):
                 raise TypeError(
-                    f"The key {quoted(key)} under {quoted(path or '')} is neither a string nor a "
-                    "64-bit int."
+                    f"The key {quoted(key)} under {quoted(path or '')} is neither a string, a "
+                    "64-bit int nor a small tuple."
                 )
-        return container(
-            node, [(k, visit(v, skeleton.join(path, plain_key(k)), depth + 1)) for k, v in pairs]
-        )
-
-    return visit(tree, start, 0)
+            new.append((key, self.visit(child, skeleton.join(path, plain), depth + 1)))
+        return self.container(node, new)

@@ -10,9 +10,8 @@ from tensorkeep.errors import listed
 from tensorkeep.storage.locating import resolved
 from tensorkeep.storage.location import Location
 from tensorkeep.tensor.checksum import sha256
-from tensorkeep.tensor.table import Table
-from tensorkeep.tensor.transfer import Target, transfer
 from tensorkeep.write.plan import FilePlan
+from tensorkeep.write.prepared import digests
 from tensorkeep.write.settings import Settings
 
 # What must be the same on every rank: of each tensor, and of all the rest.
@@ -40,10 +39,6 @@ def check_destinations(destinations: list[_Destination]) -> None:
                 f"Ranks 0 and {rank} differ in their destinations ({what}), and a group saves one "
                 "checkpoint. Pass the same on every rank, or leave out group= to save one each."
             )
-
-
-def digests(table: Table) -> dict[str, str]:
-    return dict(zip(table, transfer(table, Target(), hashed=True), strict=True))
 
 
 def function_rows(file: FilePlan) -> list[int]:
@@ -79,5 +74,5 @@ def check_tensors(summaries: list[Summary]) -> None:
             what = listed(odd) if odd else "plain values, metadata or options"
             raise ValueError(
                 f"Ranks 0 and {rank} differ in {what}, and only one rank's would be saved. Make "
-                "what is each rank's own a DTensor, or save it to a file for each rank."
+                "what is each rank's own a DTensor, or wrap it in tk.PerRank in a tree."
             )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorkeep.checkpoint import contents_of, is_checkpoint
@@ -11,6 +11,7 @@ from tensorkeep.format import header, limits, records
 from tensorkeep.format.compact import NBYTES
 from tensorkeep.format.dtypes import Spec
 from tensorkeep.format.records import Alias
+from tensorkeep.storage.location import Location
 from tensorkeep.tensor.base import graph_of
 from tensorkeep.tensor.nesting import warn_of_lost
 from tensorkeep.tensor.table import Table
@@ -27,6 +28,8 @@ class FilePlan:
     """One file. `metadata` is written as it is given, and left out if it is None."""
 
     results: SharedResults | None = None  # the function results that it shares with other files
+    aliases: Mapping[str, Alias] = {}  # those that its metadata records
+    twin: Location | None = None  # a file with the very same bytes, to be linked if that works
 
     def __init__(
         self, table: Table, metadata: dict[str, str] | None, checksums: bool = False
@@ -58,6 +61,10 @@ class WithTree(dict[str, Any]):
     """A tree's tensors by name, and the record of the rest."""
 
     record: str | None = None
+    # For each part that differs between ranks, its {rank: skeleton}. A group adds the other ranks'
+    # skeletons to those, and then makes the record again.
+    own_parts: Sequence[dict[int, Any]] = ()
+    record_again: Callable[[], str]
 
 
 class Shard(NamedTuple):
@@ -108,6 +115,7 @@ def lay_out(shards: Sequence[Shard], aliases: dict[str, Alias]) -> SavePlan:
         fields = {**metadata, records.ALIASES: records.encode_aliases(own)} if own else metadata
         files.append(FilePlan(table, fields or None, checksums))
         if own:
+            files[-1].aliases = own
             _check_views(files[-1], own)
     if len(files) > 1:
         results = SharedResults([tensor for file in files for tensor in file.table.objects()])

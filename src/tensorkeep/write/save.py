@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkeep import threads as threading
 from tensorkeep.checkpoint import delivery_of
-from tensorkeep.storage.location import Location
-from tensorkeep.storage.sinks import BytesSink, FileSink
-from tensorkeep.tensor.transfer import Meter, Progress
+from tensorkeep.storage.sinks import BytesSink
+from tensorkeep.tensor.transfer import Progress
 from tensorkeep.write.aliasing import Dedup
 from tensorkeep.write.emit import emit
-from tensorkeep.write.plan import FilePlan, SavePlan, plan
+from tensorkeep.write.plan import FilePlan, plan
+from tensorkeep.write.prepared import write
 from tensorkeep.write.result import SaveResult
-from tensorkeep.write.settings import Destination, SaveOptions, Settings, checked, settings_of
+from tensorkeep.write.settings import Destination, SaveOptions, checked, settings_of
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -131,36 +131,11 @@ def save(
 def save_made(make: Callable[[], Any], dest: Destination, options: SaveOptions) -> SaveResult:
     """Save the tensors that `make` returns. With a group, its failure is every rank's."""
     if options.get("group") is not None:
-        from tensorkeep.write import ranks
+        from tensorkeep.write import groups, ranks
 
-        return ranks.save(make, dest, options)
+        return ranks.prepare(make, dest, options, groups.Group(options["group"])).write()
     target, settings = checked(dest, options)
     return write(plan(make(), settings), target, settings)
-
-
-def write(
-    planned: SavePlan,
-    target: Location | FileSink,
-    settings: Settings,
-    before_commit: Callable[[], object] = lambda: None,
-) -> SaveResult:
-    """`before_commit` runs when all is written, just before it replaces the old checkpoint."""
-    files, aliases = planned
-    with threading.capped(settings.threads):
-        if settings.executor is None and settings.shard_size is None:
-            meter = Meter(settings.progress, files[0].size) if settings.progress else None
-            write_file(files[0], target, settings.durable, meter, before_commit)
-            names = [str(target)] if isinstance(target, Location) else []
-            return SaveResult(names, files[0].size, aliases)
-        from tensorkeep.write import publishing, workers
-
-        assert isinstance(target, Location)
-
-        def write_files(staged: list[Location], meter: Meter) -> None:
-            workers.write_files(files, settings, staged, meter)
-            before_commit()
-
-        return SaveResult(*publishing.publish(files, target, settings, write_files), aliases)
 
 
 def dumps(
@@ -207,20 +182,3 @@ def to_bytes(file: FilePlan) -> bytes:
     sink = BytesSink(file.size)
     emit(file, sink)
     return sink.result()
-
-
-def write_file(
-    file: FilePlan,
-    target: Location | FileSink,
-    durable: bool = False,
-    meter: Meter | None = None,
-    last_check: Callable[[], object] = lambda: None,
-) -> None:
-    """Write one file. `last_check` runs just before it replaces the old one, and may raise."""
-    if isinstance(target, FileSink):
-        emit(file, target, meter)
-        target.flush(durable)
-    else:
-        target.check_can_replace()
-        with target.replacing(durable, last_check) as sink:
-            emit(file, sink, meter)

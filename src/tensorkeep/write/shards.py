@@ -40,6 +40,11 @@ def staged_prefix() -> str:
     return f".tensorkeep-{os.urandom(8).hex()}-"
 
 
+def is_temporary(name: str) -> bool:
+    """Whether it is the name of one file that is being replaced."""
+    return _TEMPORARY.fullmatch(name) is not None
+
+
 class Replacement:
     """One change to a folder. The caller holds its lock.
 

@@ -23,8 +23,25 @@ def write_staged(
     meter: Meter | None = None,
     hashed: bool = False,
 ) -> list[str]:
+    if file.twin and _link(file.twin, staged):
+        if meter:
+            meter.add(file.size)
+        return []
     with staged.writing(durable) as sink:
         return emit(file, sink, meter, hashed)
+
+
+def _link(twin: Location, staged: Location) -> bool:
+    """Whether that worked. If not, `staged` is ready to be written."""
+    if type(twin) is not type(staged):
+        return False
+    staged.remove()
+    try:
+        twin.link(staged)
+    except OSError:
+        staged.stage(staged)
+        return False
+    return True
 
 
 def check_arrived(files: Sequence[FilePlan], staged: Sequence[Location], writers: str) -> None:

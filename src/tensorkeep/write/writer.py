@@ -24,8 +24,8 @@ from tensorkeep.tensor.transfer import transfer
 from tensorkeep.write.emit import IntoSink
 from tensorkeep.write.intake import check_names, take_in
 from tensorkeep.write.plan import TORCH_METADATA, holds_torch, plan
+from tensorkeep.write.prepared import write
 from tensorkeep.write.result import SaveResult
-from tensorkeep.write.save import write
 from tensorkeep.write.settings import Destination, checked
 
 _LEAST_ENTRY = len('"":{"dtype":"I8","shape":[],"data_offsets":[0,0]}')

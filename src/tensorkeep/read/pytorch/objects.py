@@ -24,7 +24,6 @@ _DICTS = {
 }
 _SETS = {"builtins.set", "builtins.frozenset"}
 _SCALARS = {str, int, float, bool, bytes, type(None)}
-_MOST_EQUAL_HASHES = 64
 
 
 class Placeholder:
@@ -65,6 +64,7 @@ class Simplifier:
         self._objects = 0
         self._tensorless: set[int] = set()
         self._work = limits.TREE_NODES
+        self.versions: dict[int, dict[str, Any]] = {}  # each state dict's `_metadata`, by its id
 
     def _spend(self, work: int) -> None:
         self._work -= work
@@ -112,7 +112,11 @@ class Simplifier:
         if kind := numpy_kind(node):
             return UnbuiltTensor(node, scalar=kind == "scalar")
         if node.name in _DICTS:
-            return self._dict(self._pairs(node))
+            result = self._dict(self._pairs(node))
+            is_state_dict = node.name == "collections.OrderedDict"
+            if is_state_dict and (versions := self._fields(node.state).get("_metadata")):
+                self.versions[id(result)] = self.convert(versions)
+            return result
         if node.name in _SETS:
             members = self._members(node)
             plain = all(
@@ -259,8 +263,8 @@ class Simplifier:
         keys = [self._key(node, [limits.KEY_PARTS]) for node in nodes]
         # Tuples can be chosen to share one hash, which makes a dict quadratic.
         hashes = Counter(hash(key) for key in keys if type(key) is tuple)
-        if max(hashes.values(), default=0) > _MOST_EQUAL_HASHES:
-            raise past_limit(self._label, f"{_MOST_EQUAL_HASHES} keys with one hash")
+        if max(hashes.values(), default=0) > limits.EQUAL_HASHES:
+            raise past_limit(self._label, f"{limits.EQUAL_HASHES} keys with one hash")
         return keys
 
     def _key(self, node: Any, parts: list[int]) -> Any:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tensorkeep.errors import FormatError, UnsupportedError, advice, quoted
-from tensorkeep.format import limits, skeleton
+from tensorkeep.format import limits, skeleton, sniff
+from tensorkeep.format import notes as noting
 from tensorkeep.read.formats import Options, Probe, read_source
 from tensorkeep.read.pytorch import containers
 from tensorkeep.read.pytorch.objects import (
@@ -16,10 +17,10 @@ from tensorkeep.read.pytorch.objects import (
     UnbuiltTensor,
     past_limit,
 )
-from tensorkeep.read.pytorch.tensors import Builder, objects_in
+from tensorkeep.read.pytorch.tensors import Builder, is_torch_tensor, objects_in
 from tensorkeep.read.subtree import descend
 from tensorkeep.storage.source import Source
-from tensorkeep.tensor.base import Tensor
+from tensorkeep.tensor.base import Tensor, Unreadable
 from tensorkeep.tensor.contents import Contents, Origin
 from tensorkeep.tensor.nesting import Nesting
 from tensorkeep.tensor.table import Entry, Table
@@ -33,36 +34,44 @@ def read(probe: Probe, options: Options) -> Contents:
         container = containers.read_legacy(source, options.strict)
     else:
         container = containers.read_bare(source, options.strict)
-    tree, entries, has_torch = describe(source, container, options.root)
+    tree, entries, has_torch, notes = describe(source, container, options.root)
     if not entries and not options.root:
         _check_has_weights(probe, container)
     # transformers 4 refuses a file without this metadata.
     metadata = {"format": "pt"} if has_torch or probe.container != "pickle" else {}
     origin = Origin(read_source, (source, options))
-    contents = Contents(
-        Table.of(entries).aliases_last(), metadata, origin, Nesting(lambda: tree, None)
-    )
+    nesting = Nesting(lambda: tree, None, notes=lambda: notes)
+    contents = Contents(Table.of(entries).aliases_last(), metadata, origin, nesting)
     contents.is_rooted = True
     return contents
 
 
 def describe(
     source: Source, container: containers.Container, root: tuple[Any, ...], path: str | None = None
-) -> tuple[Any, dict[str, Entry], bool]:
-    """The skeleton and the tensors of the object at `root`, and whether any of them is torch's."""
+) -> tuple[Any, dict[str, Entry], bool, noting.Notes]:
+    """The object at `root`: its skeleton, its tensors, whether any is torch's, and its notes."""
     builder = Builder(source, container)
     objects = objects_in(container.value)  # as np.save wraps a dict
-    value = Simplifier(builder, source.label).convert(
-        container.value if objects is None else objects
-    )
+    simplifier = Simplifier(builder, source.label)
+    value = simplifier.convert(container.value if objects is None else objects)
+    is_zero = type(value) is dict and "param_shapes" in value and "module" in value
+    partitioned = _partitioned_by_zero(value) if is_zero else set()
     for key in root:
         value = descend(value, key, source.label, _children)
     _measure(value, {}, source.label)
-    namer = _Namer(builder, source.label)
+    namer = _Namer(builder, source.label, simplifier.versions, partitioned)
     tree = namer.name(value, path)
     distinct = {tensor.key(): tensor.spec.nbytes for tensor in namer.tensors.values()}
     limits.check_expansion(sum(distinct.values()), source.size, source.label)
-    return tree, namer.entries, builder.has_torch
+    return tree, namer.entries, builder.has_torch, namer.notes
+
+
+def _partitioned_by_zero(state: dict[Any, Any]) -> set[UnbuiltTensor]:
+    """The parameters in DeepSpeed's model states. ZeRO stage 3 leaves them empty there."""
+    module, buffers = state["module"], state.get("buffer_names")
+    buffers = {name for name in buffers if type(name) is str} if type(buffers) is list else set()
+    pairs = module.items() if isinstance(module, dict) else ()
+    return {own for name, own in pairs if isinstance(own, UnbuiltTensor) and name not in buffers}
 
 
 def _check_has_weights(probe: Probe, container: containers.Container) -> None:
@@ -125,7 +134,16 @@ def _state_dict(module: PickledModule, path: str | None = None) -> Iterator[tupl
 
 
 class _Namer:
-    def __init__(self, builder: Builder, label: str) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        label: str,
+        versions: dict[int, Any],
+        partitioned: set[UnbuiltTensor],
+    ) -> None:
+        self.notes = noting.empty()
+        self._versions = versions
+        self._partitioned = partitioned
         self.entries: dict[str, Entry] = {}
         self.tensors: dict[UnbuiltTensor, Tensor] = {}
         self._builder = builder
@@ -134,16 +152,19 @@ class _Namer:
     def name(self, value: Any, path: str | None) -> Any:
         """The skeleton of `value`. Its tensors go into `entries`."""
         if isinstance(value, UnbuiltTensor):
-            return skeleton.Slot(
-                self._add(value, skeleton.name_at(path)), "scalar" if value.scalar else "tensor"
+            name, kind = (
+                self._add(value, skeleton.name_at(path)),
+                "scalar" if value.scalar else "tensor",
             )
+            return skeleton.Slot(name, kind, "torch" if is_torch_tensor(value.node) else "numpy")
         if isinstance(value, PickledModule):
             return {
                 key: self.name(child, skeleton.join(path, key)) for key, child in _state_dict(value)
             }
-        children = skeleton.children(value)
+        children = skeleton.branches(value)
         if children is None:
             return value
+        self.notes.add_versions(path, self._versions.pop(id(value), None))
         # A key that is an object has no text, so its position stands for it.
         parts = [
             (i if isinstance(key, Placeholder) else key, child)
@@ -161,5 +182,9 @@ class _Namer:
             )
         if leaf not in self.tensors:
             self.tensors[leaf] = self._builder.build(leaf.node, name)
+            if leaf in self._partitioned and self.tensors[leaf].shape == (0,):
+                self.tensors[leaf] = Unreadable(
+                    f"{self._label} has no values for {quoted(name)}: it {sniff.DEEPSPEED}"
+                )
         self.entries[name] = Entry(self.tensors[leaf], name)
         return name

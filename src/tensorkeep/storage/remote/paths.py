@@ -197,6 +197,11 @@ class RemotePath(Location):
         with suppress(FileNotFoundError), self.asking() as client:
             client.remove(self.path)
 
+    def remove_folder(self) -> None:
+        with suppress(FileNotFoundError), self.asking() as client:
+            if client.has_folders:
+                client.fs.rmdir(self.path)
+
     def commits_at_once(self) -> bool:
         with self.asking() as client:
             return client.commits_at_once(self.path)

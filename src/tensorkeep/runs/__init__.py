@@ -1,0 +1,1 @@
+"""A training run's folder of numbered steps: saving, rotating and resuming."""

@@ -1,0 +1,351 @@
+"""`CheckpointManager`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tensorkeep.errors import Error, FormatError, listed, quoted, warn
+from tensorkeep.read.opener import PathOrURL
+from tensorkeep.runs import steps as stepping
+from tensorkeep.runs.rotation import Policy
+from tensorkeep.runs.steps import Step
+from tensorkeep.runs.stopping import Stopping
+from tensorkeep.runs.writer import RunWriter
+from tensorkeep.storage.local import LocalPath
+from tensorkeep.storage.locating import locate
+from tensorkeep.tree.background import BackgroundSaver
+from tensorkeep.tree.restore import load_into
+from tensorkeep.tree.taking import taken_apart
+from tensorkeep.write.prepared import Ranks
+from tensorkeep.write.result import SaveResult
+from tensorkeep.write.settings import SaveOptions, checked
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_ATTEMPTS = 20  # to load the latest step, while a writer keeps deleting it
+
+
+class CheckpointManager:
+    """Save a training run's steps in the background, keep some of them, and resume from the latest.
+
+    Each step is a subfolder such as `step-00000120`: an ordinary checkpoint, which can be opened,
+    copied or deleted by itself. Old steps are deleted only after a new one is complete and synced,
+    so a crash at any moment leaves the newest complete step. Use it as a context manager: the end
+    of the block waits for the last save.
+
+    Only a manager that saves changes the folder, and a second one that does so is refused, except
+    in a store, which has no locks. Any number of others may read.
+
+    Parameters
+    ----------
+    folder : path or URL
+        The run's folder. The first save creates it.
+    keep : int, optional
+        How many of the last saves to keep. By default, all.
+    keep_every : int, optional
+        Also keep each step whose number is a multiple of this.
+    minimize, maximize : str, optional
+        The metric that makes a step the best. NaN is never best.
+    keep_best : int
+        Also keep this many of the best steps.
+    reuse : bool
+        Hard-link the shards of unchanged tensors from the step before, or copy them within a
+        store. That starts with a process's third save. Linked steps share any damage.
+    stop_on : list of signals
+        Within the `with` block, these only make `should_stop` true. A second signal, or one that
+        nobody has asked about by the end of the block, goes to the old handler.
+    **save_options
+        The options of `save`, except `stem` and `variant`. `checksums` and `durable` are true by
+        default, and `max_shard_size` is "5GB". With `group`, every rank makes the same calls of
+        `save`, `load_into` and `should_stop`.
+
+    Raises
+    ------
+    TypeError, ValueError
+        If an option is wrong.
+
+    Examples
+    --------
+    >>> state = {"w": np.zeros(2)}
+    >>> with tk.CheckpointManager("run", keep=2, minimize="loss") as manager:
+    ...     start = manager.load_into(state) or 0
+    ...     for step in range(start + 1, 6):
+    ...         state["w"] += 1
+    ...         _ = manager.save(step, state, metrics={"loss": abs(step - 2)})
+    >>> manager.steps, manager.best
+    ([2, 4, 5], 2)
+    """
+
+    def __init__(
+        self,
+        folder: PathOrURL,
+        *,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        minimize: str | None = None,
+        maximize: str | None = None,
+        keep_best: int = 1,
+        reuse: bool = False,
+        stop_on: Iterable[int] = (),
+        **save_options: Unpack[SaveOptions],
+    ) -> None:
+        if minimize is not None and maximize is not None:
+            raise ValueError("Pass minimize or maximize, not both.")
+        metric = maximize if minimize is None else minimize
+        if metric is not None and not isinstance(metric, str):
+            raise TypeError(f"minimize and maximize take a metric's name, not {quoted(metric)}.")
+        if save_options.get("stem") or save_options.get("variant"):
+            raise TypeError("A step holds one checkpoint, so pass no stem or variant.")
+        self._policy = Policy(
+            None if keep is None else _whole(keep, "keep", 1),
+            None if keep_every is None else _whole(keep_every, "keep_every", 1),
+            metric,
+            -1 if minimize is None else 1,
+            _whole(keep_best, "keep_best", 0),
+        )
+        self._options: Any = {"checksums": True, "durable": True, **save_options}
+        self._options["max_shard_size"] = self._options.get("max_shard_size") or "5GB"
+        self._folder = locate(folder, save_options.get("storage_options"))
+        checked(self._where(0), self._options)
+        self._stopping = Stopping([stop_on] if isinstance(stop_on, int) else stop_on)
+        self._saver = BackgroundSaver()
+        self._writer = RunWriter(self._folder, self._policy, self._options["durable"], reuse)
+        self._control: Ranks | None = None
+        self._is_closed = False
+
+    def _ranks(self) -> Ranks:
+        """For the caller's thread. The saver has connections of its own."""
+        if self._control is None and self._options.get("group") is not None:
+            from tensorkeep.write.groups import Group
+
+            self._control = Group(self._options["group"], is_apart=True)
+        return self._control or Ranks()
+
+    def _where(self, step: int) -> str:
+        folder = stepping.folder_of(self._folder, step)
+        return folder.path if isinstance(folder, LocalPath) else str(folder)
+
+    def save(
+        self, step: int, tree: Any, *, metrics: Mapping[str, Any] | None = None
+    ) -> Future[SaveResult]:
+        """Copy a tree, and start to save the copy as a step. Saving a step again replaces it.
+
+        Parameters
+        ----------
+        step : int
+            Its number, from 0.
+        tree : object
+            Anything that `save_tree` takes.
+        metrics : dict, optional
+            Numbers by name. With `group`, those of rank 0 are stored.
+
+        Returns
+        -------
+        concurrent.futures.Future
+            The future of the `SaveResult`. It is done when the old steps have been deleted too.
+
+        Raises
+        ------
+        TypeError, ValueError
+            At once, if an argument is wrong.
+        BlockingIOError
+            If another manager saves to this folder.
+        Exception
+            An earlier save's failure, as from a `BackgroundSaver`.
+        """
+        if self._is_closed:
+            raise ValueError("This CheckpointManager is closed. Save inside its with block.")
+        ranks = self._ranks()
+
+        def described() -> Step:
+            number, values = _whole(step, "step", 0), self._checked(metrics)
+            return Step(number, 0 if ranks.rank else self._writer.next_sequence(), values)
+
+        own, *others = ranks.share(described)
+        if odd := {other.number for other in others} - {own.number}:
+            raise ValueError(f"Rank 0 saves step {own.number}, and another rank step {min(odd)}.")
+        make, write = partial(taken_apart, tree, own.field()), partial(self._writer.write, own)
+        return self._saver._submit(make, self._where(own.number), self._options, write)
+
+    def _checked(self, metrics: Mapping[str, Any] | None) -> stepping.Metrics:
+        values: stepping.Metrics = {}
+        for name, value in dict(metrics or {}).items():
+            with suppress(AttributeError, RuntimeError, ValueError):
+                value = value.item()
+            if not isinstance(name, str) or not isinstance(value, (int, float)):
+                raise TypeError(
+                    f"metrics must map names to numbers, but {quoted(name)} is {quoted(value)}. "
+                    "Put other values in the tree."
+                )
+            values[str(name)] = int(value) if isinstance(value, int) else float(value)
+        if values and self._policy.metric not in (None, *values):
+            warn(
+                f"The metrics {listed(values)} lack {quoted(self._policy.metric)}, so this step "
+                "cannot be the best."
+            )
+        return values
+
+    def load_into(self, target: Any, step: int | None = None, **options: Any) -> int | None:
+        """Load a step into a live tree, and check its checksums on the way.
+
+        Parameters
+        ----------
+        target : object
+            As for `tensorkeep.load_into`.
+        step : int, optional
+            Which one. By default, the one that was saved last.
+        **options
+            The options of `tensorkeep.load_into`, such as `strict`, `root` and `device`.
+
+        Returns
+        -------
+        int or None
+            The step, or None if the run has none yet. Then nothing has changed.
+
+        Raises
+        ------
+        FormatError
+            If the step is damaged. The message names the step before it, and the target may be
+            partly filled. Without `step`, also if any step cannot be read, as it may be the latest.
+        RestoreError
+            If the step does not fit the target.
+        OSError
+            If there is no such step, or the folder cannot be listed.
+        """
+        self.wait()
+        ranks = self._ranks()
+        options = {
+            "verify": True,
+            "storage_options": self._options.get("storage_options"),
+            **options,
+        }
+        options.setdefault("threads", self._options.get("threads"))
+        for attempts in range(_ATTEMPTS if step is None and ranks.size == 1 else 0, -1, -1):
+            number = ranks.by_the_first(
+                lambda: self._newest() if step is None else _whole(step, "step", 0)
+            )
+            if number is None:
+                break
+            try:
+                ranks.all_or_none(partial(load_into, target, self._where(number), **options))
+                break
+            except (Error, FileNotFoundError) as error:
+                steps = self.steps
+                if attempts and steps and number not in steps:  # a writer has moved on
+                    continue
+                if isinstance(error, FormatError):
+                    before = steps[: steps.index(number)] if number in steps else steps
+                    error.args = (f"Step {number} is damaged: {error} {_way_back(before)}",)
+                raise
+        return number
+
+    def _newest(self) -> int | None:
+        found = stepping.survey(self._folder)
+        steps = [step.number for step in found.complete]
+        for number, why in sorted(found.unreadable.items(), reverse=True)[:1]:
+            raise FormatError(
+                f"Step {number} cannot be read, and may be the latest: {why} Mend it, or move it "
+                f"out of {self._folder.label}. {_way_back(steps)}"
+            )
+        return steps[-1] if steps else None
+
+    @property
+    def steps(self) -> list[int]:
+        """The complete steps, oldest save first. This does not wait for a running save."""
+        return [step.number for step in stepping.survey(self._folder).complete]
+
+    @property
+    def latest(self) -> int | None:
+        """The complete step that was saved last, which need not have the highest number."""
+        return next(reversed(self.steps), None)
+
+    @property
+    def best(self) -> int | None:
+        """The complete step with the best value of the metric, or None if none has one."""
+        ranked = self._policy.ranked(stepping.survey(self._folder).complete)
+        return ranked[0].number if ranked else None
+
+    def path(self, step: int) -> str:
+        """The path or URL of a step's folder, for `open` or any other reader.
+
+        Parameters
+        ----------
+        step : int
+            Its number. It need not have been saved.
+
+        Raises
+        ------
+        TypeError, ValueError
+            If that is no whole number from 0.
+        """
+        return self._where(_whole(step, "step", 0))
+
+    def metrics(self, step: int) -> dict[str, float]:
+        """The metrics that a step was saved with.
+
+        Parameters
+        ----------
+        step : int
+            Its number.
+
+        Raises
+        ------
+        FileNotFoundError
+            If there is no such step.
+        """
+        number = _whole(step, "step", 0)
+        return stepping.read(stepping.folder_of(self._folder, number), number).metrics
+
+    def should_stop(self) -> bool:
+        """Whether a signal of `stop_on` has reached any rank. All ranks get the same answer."""
+        stopping = self._stopping
+        if not stopping.signals or self._is_closed:
+            return stopping.received is not None or stopping.is_answered
+        if not stopping.has_started:
+            warn("stop_on works only inside the CheckpointManager's with block.")
+        stopping.is_answered |= any(self._ranks().share(lambda: stopping.received is not None))
+        return stopping.is_answered
+
+    def wait(self) -> None:
+        """Wait until no save is running. If one has failed, raise its error."""
+        self._saver.wait()
+
+    def close(self) -> None:
+        """Wait, and then free the copy, the folder's lock and the signals. Reading still works."""
+        self._is_closed = True
+        try:
+            self._saver.__exit__()
+        finally:
+            # After Ctrl-C a save may still run. It holds the writer, and with that the lock.
+            if not self._saver._running():
+                self._writer.release()
+            self._writer = RunWriter(self._folder, self._policy, True, False)
+            self._control = None
+            self._stopping.end()
+
+    def __enter__(self) -> CheckpointManager:
+        self._stopping.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _whole(value: Any, name: str, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {quoted(value)}.")
+    if not least <= (number := operator.index(value)) < 10**18:
+        raise ValueError(f"{name} must be from {least} to 10**18, not {quoted(number)}.")
+    return number
+
+
+def _way_back(steps: list[int]) -> str:
+    if not steps:
+        return "There is no complete step before it."
+    return f"To resume from the step before it, pass step={steps[-1]}."

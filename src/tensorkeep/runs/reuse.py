@@ -1,0 +1,82 @@
+"""`reuse=True`: unchanged tensors go into shards of their own, which later steps link."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import NamedTuple
+
+from tensorkeep.errors import Error
+from tensorkeep.format import index, records
+from tensorkeep.storage.location import Location
+from tensorkeep.storage.source import Source
+from tensorkeep.tensor.table import Table
+from tensorkeep.write.plan import Shard, cut_shards, lay_out
+from tensorkeep.write.prepared import Prepared
+
+# One tensor that changes after all costs a rewrite of its shard, so those shards are small.
+_PARTS, _LEAST_BYTES = 32, 16 << 20
+
+
+class _Frozen(NamedTuple):
+    """A shard that this process wrote."""
+
+    names: list[str]
+    header: bytes
+    location: Location
+    source: Source | None
+
+
+class Reuse:
+    def __init__(self) -> None:
+        self._fingerprints: dict[str, Hashable] = {}  # of the last save that finished
+        self._changing: set[str] = set()  # the names that have ever changed
+        self._frozen: list[_Frozen] = []
+
+    def arrange(self, prepared: Prepared) -> dict[str, Hashable]:
+        """Cut the shards again. The first has the tree, and is never linked."""
+        files, size, now = (
+            prepared.plan.files,
+            prepared.settings.shard_size,
+            prepared.fingerprints(),
+        )
+        assert size
+        table = Table.join([file.table for file in files])
+        now = {name: (now[name], str(spec)) for name, spec in zip(table, table.specs, strict=True)}
+        self._changing |= {n for n, own in now.items() if self._fingerprints.get(n, own) != own}
+        still = {name for name in now if name in self._fingerprints} - self._changing
+        kept = [old for old in self._frozen if still.issuperset(old.names)]
+        linked = {name for old in kept for name in old.names}
+
+        changing = cut_shards(table.without(still), size)
+        small = min(size, max(_LEAST_BYTES, table.nbytes // _PARTS))
+        frozen = [table.take([table.rows[name] for name in old.names]) for old in kept]
+        frozen += (
+            cut_shards(table.without(table.keys() - (still - linked)), small)
+            if still - linked
+            else []
+        )
+        first = {k: v for k, v in (files[0].metadata or {}).items() if k != records.ALIASES}
+        common = {k: v for k, v in first.items() if k != records.TREE}
+        shards = [
+            Shard(part, common if i else first, prepared.settings.checksums)
+            for i, part in enumerate(changing + frozen)
+        ]
+        prepared.plan = lay_out(shards, {n: a for file in files for n, a in file.aliases.items()})
+        self._first_frozen = len(changing)
+        for file, old in zip(prepared.plan.files[len(changing) :], kept, strict=False):
+            with suppress(OSError, Error):
+                if file.header == old.header and old.source and old.source.is_current():
+                    file.twin = old.location
+        return now
+
+    def remember(self, prepared: Prepared, folder: Location, now: dict[str, Hashable]) -> None:
+        """Note a finished save, whose `arrange` gave `now`."""
+        files = prepared.plan.files
+        self._fingerprints, self._frozen = now, []
+        pairs = list(zip(files, index.Naming().shards(len(files)), strict=True))
+        for file, name in pairs[self._first_frozen :]:
+            source = None
+            with suppress(OSError):  # a rank that cannot see it yet will write it again
+                source = folder.child(name).open("copy", keep_open=False)
+            self._frozen.append(_Frozen(file.table.names, file.header, folder.child(name), source))

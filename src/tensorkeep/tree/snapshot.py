@@ -1,0 +1,50 @@
+"""A copy of all that a planned save will read, so that the caller may change its tensors."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from itertools import accumulate
+
+import numpy as np
+
+from tensorkeep.format.dtypes import Array
+from tensorkeep.storage.sinks import MemorySink
+from tensorkeep.storage.source import Buffer
+from tensorkeep.tensor.table import FileData, Table
+from tensorkeep.tensor.transfer import check, required_checksums, transfer
+from tensorkeep.tensor.user_code import SharedResults, sharing
+from tensorkeep.threads import capped
+from tensorkeep.write.emit import IntoSink
+from tensorkeep.write.prepared import Prepared
+
+
+def take(prepared: Prepared, spare: list[Array]) -> Array:
+    """Make `prepared` read from a copy, and return that memory. It is `spare`'s if that will do.
+
+    Ties and views are in the headers by now, so only what is stored is copied.
+    """
+    tables = prepared.held()
+    size = sum([table.nbytes for table in tables])
+    memory = np.empty(0, np.uint8)
+    with suppress(IndexError):
+        memory = spare.pop()
+    spare.clear()
+    if memory.size < size:
+        del memory  # the old goes before the new comes
+        memory = np.empty(size, np.uint8)
+    start, copies = 0, []
+    results = SharedResults([tensor for table in tables for tensor in table.objects()])
+    with capped(prepared.settings.threads), sharing(results):
+        for table in tables:
+            *offsets, stop = accumulate([spec.nbytes for spec in table.specs], initial=0)
+            part = memory[start : start + stop]
+            if prepared.settings.checksums:  # they must not bless damage
+                tensors = map(table.tensor_at, range(len(table)))
+                check([c for own in tensors for c in required_checksums(own, every=True)])
+            transfer(table, IntoSink(MemorySink(part), 0))
+            # A source for each, since an executor pickles it into that file's task.
+            data = FileData(Buffer(part, "view"), 0)
+            copies.append(Table.of_file(data, table.names, table.specs, offsets, False))
+            start += stop
+    prepared.hold(copies)
+    return memory
