@@ -5,7 +5,8 @@ import json
 import pickle
 import tempfile
 import zipfile
-from collections import Counter, OrderedDict
+from argparse import Namespace
+from collections import Counter, OrderedDict, deque
 from dataclasses import replace
 from pathlib import Path
 
@@ -86,6 +87,7 @@ def records_seeds():
     tree = {
         **arrays,
         "t": [w, (w.T, p[::-1, 2:])],
+        (1, "k"): [{1, (2,)}, deque([1.5], 3), Namespace(a=b"x"), np.random.default_rng(0)],
         3: {"x": float("nan"), "n": 2**70, "s": "a", "z": None},
     }
     buffer = io.BytesIO()

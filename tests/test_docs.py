@@ -47,7 +47,7 @@ def test_the_short_examples_run(page):
 
 
 @pytest.mark.parametrize("page", ["guide", "training", "converting", "storage"])
-def test_the_guide_runs(page, torch, fsspec, gguf):
+def test_the_guide_runs(page, torch, fsspec, gguf, lightning, accelerate, jax):
     run(blocks(f"docs/{page}.md", "python"))
     written = list(Path().rglob("*.safetensors"))
     assert written and all(tk.verify(file).ok for file in written)
@@ -85,6 +85,7 @@ MEMBERS = {
     for name, member in (vars(kind).items() if inspect.isclass(kind) else ())
     if name[0] != "_" and (inspect.isfunction(member) or isinstance(member, property))
 }
+WITH_ONE_EXAMPLE = ("Writer", "BackgroundSaver", "CheckpointManager", "RandomState")
 EXAMPLES = {name: own for name, own in (PUBLIC | MEMBERS).items() if ">>>" in (own.__doc__ or "")}
 
 
@@ -100,11 +101,7 @@ def test_every_name_and_argument_is_documented(name):
         arguments = inspect.signature(member).parameters.keys() - {"self"}
         assert arguments <= set(re.findall(r"\w+", " ".join(entries)))
         assert not arguments or "Raises\n---" in text
-        assert (
-            not arguments
-            or name in EXAMPLES
-            or name.partition(".")[0] in ("Writer", "BackgroundSaver")
-        )
+        assert not arguments or name in EXAMPLES or name.partition(".")[0] in WITH_ONE_EXAMPLE
 
 
 def run_example(name):

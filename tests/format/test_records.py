@@ -1,5 +1,7 @@
 import hashlib
 import json
+import random
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +48,20 @@ def test_tree_version_2_opens():
     tree = tk.load_tree(DATA / "tree-v2.safetensors")
     assert_same(tree.pop("w"), W)
     assert tree == {"raw": b"\0\xff", "out": Path("runs/1"), "dtype": np.dtype("float16")}
+
+
+def test_tree_version_3_opens():
+    tree = tk.load_tree(DATA / "tree-v3.safetensors")
+    assert_same(tree.pop("recent").pop(), W)
+    assert tree.pop("random").random() == random.Random(1).random()
+    assert tree.pop("numpy").random() == np.random.default_rng(1).random()
+    assert tree.pop("torch")["device"] == "cpu"
+    assert tree == {
+        "seen": {1, "a"},
+        "args": Namespace(lr=0.5),
+        (1, "k"): frozenset(),
+        "on": "cuda:1",
+    }
 
 
 def test_records_are_written_as_the_docs_describe():

@@ -6,10 +6,10 @@ import os
 import shutil
 import signal
 import sys
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from injection import injected
 from support import assert_same, linux_only, run_python
 
 import tensorkeep as tk
@@ -17,43 +17,9 @@ from tensorkeep.storage import kernel
 
 pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*fork")]
 
-CALLS = (
-    "open close pwrite ftruncate read preadv lseek fsync link replace unlink stat lstat fstat "
-    "chmod mkdir "
-    "listdir dup"
-)
 OLD, NEW = ({f"t{i}": np.full(6, value + i, "f4") for i in range(4)} for value in (10, 20))
 # max_shard_size before and after. 1000 gives a folder with one file, and "none" an empty start.
 CHANGES = [(None, None), ("none", None), (24, 24), (24, 48), (48, 1000), (1000, 48), ("none", 48)]
-
-
-@contextmanager
-def injected(at, fault, after=False, lacking=()):
-    """Run `fault()` at call number `at`. Yields the names of the calls made."""
-    made = []
-
-    def wrap(name, real):
-        def call(*args, **kwargs):
-            if name in lacking or (
-                name == "open" and "tmpfile" in lacking and args[1] & os.O_TMPFILE == os.O_TMPFILE
-            ):
-                raise OSError(errno.EOPNOTSUPP, "not supported")
-            made.append(name)
-            due = len(made) == at + 1
-            if due and not after and name != "close":
-                fault()
-            result = real(*args, **kwargs)
-            if due:
-                fault()
-            return result
-
-        return call
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name in CALLS.split():
-            patch.setattr(os, name, wrap(name, getattr(os, name)))
-        patch.setattr(kernel, "reserve", wrap("reserve", kernel.reserve))
-        yield made
 
 
 def prepare(folder, before, after):

@@ -270,14 +270,17 @@ def killed_and_resumed(code, tmp_path):
 
     def run(name, stop):
         head = "import os, signal, sys, time\npath, stop = sys.argv[1], int(sys.argv[2])\n"
+        head += "import random, numpy; random.seed(0); numpy.random.seed(0)\n"
         head += "die = lambda step: step == stop and (time.sleep(0.5), os.kill(os.getpid(), 9))\n"
         command = [sys.executable, "-c", head + textwrap.dedent(code), tmp_path / name, str(stop)]
         return subprocess.run(command, check=False).returncode
 
     assert run("broken", 25) == -signal.SIGKILL
-    assert tk.load_tree(tmp_path / "broken", root="step") == 20
+    assert tk.CheckpointManager(tmp_path / "broken").latest == 20
     assert run("broken", 15) == run("whole", -1) == 0  # so it did not start again
-    return (tmp_path / "broken").read_bytes(), (tmp_path / "whole").read_bytes()
+    return [
+        (tmp_path / n / "step-00000040/model.safetensors").read_bytes() for n in ("broken", "whole")
+    ]
 
 
 @posix_only
@@ -297,8 +300,8 @@ def test_a_flax_run_resumes_bit_for_bit(flax, tmp_path):
         tx = optax.adamw(optax.cosine_decay_schedule(0.01, 40))
         train = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
         state = {"train": train, "key": jax.random.key(1), "step": 0}
-        if os.path.exists(path):
-            state, _ = tk.restore(state, path)
+        manager = tk.CheckpointManager(path)
+        manager.load_into(state)
 
         @jax.jit
         def advance(train, key):
@@ -311,7 +314,7 @@ def test_a_flax_run_resumes_bit_for_bit(flax, tmp_path):
             state["train"], state["key"] = advance(state["train"], state["key"])
             state["step"] += 1
             if state["step"] % 10 == 0:
-                tk.save_tree(state, path)
+                manager.save(state["step"], state)
             die(state["step"])
     """
     broken, whole = killed_and_resumed(code, tmp_path)

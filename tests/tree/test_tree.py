@@ -98,7 +98,11 @@ def test_the_record_follows_a_checkpoint(path):
 
 @pytest.mark.parametrize(
     ("tree", "message"),
-    [({"a": [{1, 2}]}, "'a.0' is a set"), ({"a": {1.5: W}}, "key 1.5"), ({True: W}, "key True")],
+    [
+        ({"a": [range(2)]}, "'a.0' is a range"),
+        ({"a": {1.5: W}}, "key 1.5"),
+        ({True: W}, "key True"),
+    ],
 )
 def test_what_a_tree_cannot_hold_is_named(tree, message, path):
     with pytest.raises(TypeError, match=message):

@@ -1,6 +1,8 @@
 """Run on each rank by test_ranks.py: python ranks_worker.py JOB RANK RANKS FOLDER"""
 
 import os
+import random
+import signal
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -211,6 +213,60 @@ def fsdp(folder, rank, mesh):
     state["step"] += 2
     tk.save_tree(state, folder / ("run" if state["step"] == 2 else "end"), **options)
     tk.save(model.state_dict(), folder / "model", **options)
+
+
+def managed(folder, rank, mesh):
+    """Trains to step 6 with dropout, once whole and once with a SIGTERM to one rank."""
+    torch.manual_seed(0)
+    nn, ranks = torch.nn, dist.get_world_size()
+    model = nn.Sequential(nn.Linear(4, 40), nn.Dropout(), nn.Linear(40, 7), nn.Linear(7, 1))
+    model[0].requires_grad_(False)
+    for module in [model[0], model[2], model]:
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(rank)
+    own = tk.PerRank({"seen": 0, "last": torch.zeros(rank + 1)})
+    state = {"model": model, "optimizer": optimizer, "rng": tk.RandomState(), "own": own}
+    options = {"keep": 2, "reuse": True, "max_shard_size": 600, "stop_on": [signal.SIGTERM]}
+
+    def run(name, stop_at=None):
+        with tk.CheckpointManager(folder / name, group=dist.group.WORLD, **options) as manager:
+            for step in range((manager.load_into(state) or 0) + 1, 7):
+                optimizer.zero_grad()
+                model(inputs := torch.randn(5, 4)).square().mean().backward()
+                optimizer.step()
+                own.value["seen"] += rank + 1
+                own.value["last"] += inputs[0, 0]
+                if step == stop_at and rank == ranks - 1:
+                    signal.raise_signal(signal.SIGTERM)
+                manager.save(step, state, metrics={"rank": rank})
+                if manager.should_stop():
+                    break
+        return manager
+
+    if (folder / "whole").exists():
+        with pytest.warns(UserWarning, match="each of 2 ranks"):
+            tk.CheckpointManager(folder / "whole", group=dist.group.WORLD).load_into(state)
+        assert own.value["seen"] == 0
+        tk.save_tree({"model": model, "optimizer": optimizer}, folder / "3", group=dist.group.WORLD)
+        return
+    tk.save_tree(state, folder / "start", group=dist.group.WORLD)
+    assert run("whole").steps == [5, 6]
+    assert any(file.stat().st_nlink == 2 for file in (folder / "whole").rglob("*.safetensors"))
+    tk.load_into(state, folder / "start")
+    assert run("broken", stop_at=3).latest == 3
+    tk.load_into(state, folder / "start")
+    run("broken")
+    assert own.value["seen"] == 6 * (rank + 1)
+
+    with tk.BackgroundSaver() as saver:  # a failure on one rank is every rank's, and passes
+        with pytest.raises(Exception, match="is a range"):
+            saver.save_tree({"x": range(1) if rank else 1}, folder / "x", group=dist.group.WORLD)
+        saver.save_tree({"x": tk.PerRank(rank)}, folder / "x", group=dist.group.WORLD)
+        for _ in range(50):  # training's collectives, meanwhile
+            dist.all_reduce(torch.ones(3))
+    assert tk.load_tree(folder / "x") == {"x": {"ranks": 2, "per_rank": {0: 0, 1: 1}}}
 
 
 def memory(folder, rank, mesh):

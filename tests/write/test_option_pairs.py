@@ -4,6 +4,7 @@ import os
 import pickle
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import option_pairs as pairs
@@ -65,6 +66,20 @@ def with_background_and_workers(case, model, source, dest, options):
     with_background(case, model, source, dest, options | {"executor": Pickling()})
 
 
+def with_manager(case, model, source, dest, options):
+    """The third save links what has not changed, which is all of it."""
+    if case.transform:
+        source = tk.load_tree(source) if case.tree else tk.load(source)
+    progress = options.pop("progress")
+    with tk.CheckpointManager(dest, keep=1, reuse=case.reuse, progress=progress, **options) as run:
+        for step in range(3):
+            run.wait()
+            model.progress.clear()
+            run.save(step, source)
+    assert run.steps == [2]
+    return run.path(2) if case.store else Path(run.path(2))
+
+
 def with_threads(case, model, source, dest, options):
     with ThreadPoolExecutor(2) as executor:
         with_save(case, model, source, dest, options | {"executor": executor})
@@ -109,6 +124,7 @@ WRITERS = {
     with_writer: {"dedup": ["tied"], "tree": NEVER, "progress": NEVER, "sharing": ["none", "ties"]},
     with_background: {},
     with_background_and_workers: {},
+    with_manager: {"reuse": [False, True], "shards": [True], "transform": [None, "tie", "cast"]},
     with_threads: {},
     # Each process runs a function for itself.
     with_processes: {"transform": [t for t in pairs.OPTIONS["transform"] if t != "map_and_split"]},

@@ -84,6 +84,15 @@ def test_fsdp2_is_saved_on_three_ranks_and_resumed_on_two(torch, transformers, w
     assert torch.allclose(loaded(tokens).logits, model(tokens).logits, atol=1e-5)
 
 
+def test_a_managed_fsdp2_run_stops_on_one_ranks_signal_and_resumes_bit_for_bit(torch, tmp_path):
+    launch("managed", 2, tmp_path)
+    whole, broken = (tmp_path / name / "step-00000006" for name in ("whole", "broken"))
+    assert tk.diff(whole, broken).equal
+    assert tk.load_tree(whole, root="rng") == tk.load_tree(broken, root="rng")
+    launch("managed", 3, tmp_path)
+    assert tk.diff(tk.open(whole).select("^(model|optimizer)"), tmp_path / "3").equal
+
+
 def test_both_kinds_of_torchs_checkpoint_open_as_whole_tensors(saved, whole, mode):
     assert_same(tk.load(saved / "ranks", mode=mode), whole)
     checkpoint = tk.open(saved / "distcp", mode=mode, root="model", verify=True)

@@ -29,8 +29,9 @@ ZIP_DIRECTORY_BYTES = 16 << 20
 PICKLE_BYTES = 256 << 20
 # The simplest opcodes are one step each, and a tensor takes about 65.
 PICKLE_STEPS = 4_000_000
-# The .metadata of a distributed checkpoint takes about 130 for each piece.
-LISTING_STEPS = 16_000_000
+# The .metadata of a distributed checkpoint takes about 130 steps and as many bytes for each piece,
+# and a piece takes at least 800 bytes of a data file. So the data files buy more steps.
+LISTING_STEPS, LISTING_BYTES_PER_STEP, MOST_LISTING_STEPS = 16_000_000, 6, 1_200_000_000
 # The check that pieces fit together doubles with each axis. A device mesh has two or three.
 CUT_AXES = 6
 # The code of a TorchScript archive, which is only searched.
@@ -51,6 +52,10 @@ TREE_NAME_CHARACTERS = 200_000_000
 # Strides, views and compression let few bytes stand for many.
 EXPANSION_FLOOR = 1 << 30
 EXPANSION_RATIO = 128
+
+
+def listing_steps(data_bytes: int) -> int:
+    return min(MOST_LISTING_STEPS, LISTING_STEPS + data_bytes // LISTING_BYTES_PER_STEP)
 
 
 def most_expanded(file_size: int) -> int:

@@ -82,6 +82,7 @@ class Unpickler:
         self._size = size
         self._label = label
         self._limit = self.steps = steps  # `steps` is what is left
+        self._most_bytes = max(limits.PICKLE_BYTES, 2 * steps)
         self._passed_over = 0
         self._data = b""  # a window on the bytes, which begins at `_base`
         self._base = self._at = 0
@@ -118,13 +119,24 @@ class Unpickler:
                 self._at = at
                 self._look_ahead(9)
                 data, at, safe = self._data, self._at, len(self._data) - 9
-            kind, width, unpack, action, cost = table[data[at]]
+            opcode = data[at]
+            if opcode == 0x94:  # MEMOIZE, which follows every object from protocol 4 on
+                memo[len(memo)] = stack[-1]
+                at += 1
+                steps -= 1
+                continue
+            if opcode == 0x68:  # BINGET
+                stack.append(memo[data[at + 1]])
+                at += 2
+                steps -= 1
+                continue
+            kind, width, unpack, action, cost = table[opcode]
             steps -= cost
             if width:
                 operand = data[at + 1] if width == 1 else unpack(data, at + 1)[0]
             at += width + 1
             if kind == _PUT:
-                memo[operand if width else len(memo)] = stack[-1]
+                memo[operand] = stack[-1]
             elif kind == _GET:
                 stack.append(memo[operand])
             elif kind == _VALUE:
@@ -161,8 +173,8 @@ class Unpickler:
         """Have the next `count` bytes in the window, or as many as there are."""
         end = self._base + len(self._data)
         if self._at + count > len(self._data) and end < self._size:
-            if self.position - self._passed_over + count > limits.PICKLE_BYTES:
-                raise self._past(f"{limits.PICKLE_BYTES:,} bytes")
+            if self.position - self._passed_over + count > self._most_bytes:
+                raise self._past(f"{self._most_bytes:,} bytes")
             more = self._read(end, min(self._size - end, count + _WINDOW))
             self._data, self._base, self._at = self._data[self._at :] + more, self.position, 0
 
@@ -218,6 +230,10 @@ class Unpickler:
     def _tuple(self) -> None:
         values, self._stack = self._stack, self._marks.pop()
         self._stack.append(tuple(values))
+
+    def _pair(self) -> None:
+        second = self._stack.pop()
+        self._stack[-1] = self._stack[-1], second
 
     def _call(self, function: Any, args: Any = ()) -> None:
         self._stack.append(Call(function, args))
@@ -349,8 +365,6 @@ _ROWS: list[tuple[bytes, int, str, Any, int]] = [
     (b"2", _ACTION, "", lambda u: u._push(u._stack[-1]), 2),
     (b"q", _PUT, "B", None, 1),
     (b"r", _PUT, "<I", None, 1),
-    (b"\x94", _PUT, "", None, 1),
-    (b"h", _GET, "B", None, 1),
     (b"j", _GET, "<I", None, 1),
     # Values.
     (b"N", _VALUE, "", None, 1),
@@ -388,14 +402,14 @@ _ROWS: list[tuple[bytes, int, str, Any, int]] = [
     (b"g", _TEXT_MEMO, "", lambda u, memo: u._push(memo[int(u._line()[:9])]), 16),
     # Containers.
     (b"\x85", _ACTION, "", lambda u: u._stack.append((u._stack.pop(),)), 2),
-    (b"\x86", _ACTION, "", lambda u: u._push(tuple(u._take(2))), 3),
+    (b"\x86", _ACTION, "", Unpickler._pair, 3),
     (b"\x87", _ACTION, "", lambda u: u._push(tuple(u._take(3))), 3),
     (b"t", _ACTION, "", Unpickler._tuple, 2),
     (b"]", _ACTION, "", lambda u: u._stack.append([]), 3),
     (b"l", _ACTION, "", lambda u: u._push(u._since_mark()), 3),
     (b"a", _ACTION, "", lambda u: u._extend(u._take(1)), 4),
     (b"e", _ACTION, "", lambda u: u._extend(u._since_mark()), 3),
-    (b"}", _ACTION, "", lambda u: u._call(DICT), 5),
+    (b"}", _ACTION, "", lambda u: u._stack.append(Call(DICT)), 5),
     (b"d", _ACTION, "", lambda u: u._filled(DICT, u._set_items), 8),
     (b"s", _ACTION, "", lambda u: u._set_items(u._take(2)), 4),
     (b"u", _ACTION, "", lambda u: u._set_items(u._since_mark()), 3),

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from itertools import product
+from collections.abc import Iterable
+from itertools import accumulate, product
 from math import prod
 from typing import Any, NamedTuple
 
@@ -27,6 +28,12 @@ def tiling_problem(shape: Shape, boxes: list[Box]) -> str | None:
     cut = [axis for axis, n in enumerate(shape) if any(size[axis] < n for _, size in boxes)]
     if len(cut) > limits.CUT_AXES:
         return f"are cut along more axes than the limit of {limits.CUT_AXES}"
+    if len(cut) == 1:  # the sizes add up, so each must begin where the last one ends
+        starts, sizes = zip(
+            *sorted([(at[cut[0]], size[cut[0]]) for at, size in boxes]), strict=True
+        )
+        if starts == (0, *accumulate(sizes[:-1])):
+            return None
     # A box is a signed sum of the regions beyond its corners, so in an exact cover all cancel.
     corners: Counter[Shape] = Counter()
     for sign, (at, size) in [*[(1, box) for box in boxes], (-1, ((0,) * len(shape), shape))]:
@@ -63,11 +70,13 @@ class Listed(NamedTuple):
 class Layout:
     """The contents of `.metadata`, or of one such file for each rank."""
 
-    def __init__(self) -> None:
+    def __init__(self, steps: int) -> None:
+        """`steps` is the limit of its pickles."""
         self.items: dict[str, Listed | None] = {}  # None for a value that is no tensor
         self.places: dict[tuple[str, Shape | None], Place] = {}
         self._paths: dict[str, tuple[str | int, ...]] = {}
-        self._work = limits.LISTING_STEPS // 8  # shared nodes could make the work quadratic
+        self._work = self._most = steps // 8  # shared nodes could make the work quadratic
+        self._files: dict[str, str | None] = {}  # each name, once it has been checked
 
     def add(self, metadata: Any, label: str) -> None:
         try:
@@ -93,16 +102,18 @@ class Layout:
     def _spend(self, work: int) -> None:
         self._work -= work
         if self._work < 0:
-            raise ValueError(f"it is past the limit of {limits.LISTING_STEPS // 8:,} values")
+            raise ValueError(f"it is past the limit of {self._most:,} values")
 
-    def _pairs(self, node: Any) -> list[tuple[Any, Any]]:
+    def _pairs(self, node: Any) -> Iterable[tuple[Any, Any]]:
         if type(node) is not Call:
             raise TypeError("a dict is missing")
         self._spend(len(node.items) // 2)
-        return list(zip(node.items[::2], node.items[1::2], strict=True))
+        items = iter(node.items)
+        return zip(items, items)  # noqa: B905
 
     def _fields(self, node: Any) -> dict[str, Any]:
-        return {_text(key): value for key, value in self._pairs(getattr(node, "state", None))}
+        pairs = self._pairs(getattr(node, "state", None))
+        return {key: value for key, value in pairs if type(key) is str and len(key) < 64}
 
     def _add_item(self, name: str, item: Any) -> None:
         if type(item) is Call and item.name.endswith(".BytesStorageMetadata"):
@@ -140,12 +151,13 @@ class Layout:
                 f"{label} says that its pieces were compressed or encrypted by an extension. Load "
                 "it with torch, and save it again without one."
             )
-        file = index.inside(_text(place["relative_path"]))
-        if file is None:
+        if (path := _text(place["relative_path"])) not in self._files:
+            self._files[path] = index.inside(path)
+        if (file := self._files[path]) is None:
             raise ValueError("it names a file outside its folder")
         corner = None if key.get("offset") is None else _shape(key["offset"])
-        numbers = [_shape((place[field],))[0] for field in ("offset", "length")]
-        self.places[_text(key["fqn"]), corner] = Place(file, *numbers)
+        [offset], [size] = _shape((place["offset"],)), _shape((place["length"],))
+        self.places[_text(key["fqn"]), corner] = Place(file, offset, size)
 
     def place(self, name: str, corner: Shape | None, label: str) -> Place:
         if (name, corner) not in self.places:
@@ -190,6 +202,9 @@ def _text(node: Any) -> str:
 
 def _shape(node: Any) -> Shape:
     lengths = node.args[0] if type(node) is Call else node
-    if shape_problem(lengths, U8):
-        raise ValueError("a size is not made of whole numbers")
+    if type(lengths) not in (tuple, list) or len(lengths) > limits.DIMENSIONS:
+        raise ValueError("a size is not a short list")
+    for length in lengths:
+        if type(length) is not int or not 0 <= length < 1 << 63:
+            raise ValueError("a size is not made of whole numbers")
     return tuple(lengths)

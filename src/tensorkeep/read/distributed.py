@@ -18,7 +18,7 @@ from tensorkeep.format import jsontext, limits, pieces, skeleton
 from tensorkeep.format.dtypes import Array, Shape, Spec, shape_problem
 from tensorkeep.format.pickles import Unpickler
 from tensorkeep.read import shards
-from tensorkeep.read.folder import METADATA_FILE, RANK_FILE
+from tensorkeep.read.folder import BESIDE_PIECES, METADATA_FILE, RANK_FILE
 from tensorkeep.read.formats import Options, Probe, read_probed, read_source
 from tensorkeep.storage.location import Location
 from tensorkeep.storage.source import Source, Window, prefetch, reading_from
@@ -47,7 +47,9 @@ def read(folder: Location, names: list[str], options: Options) -> Contents:
         contents = _of_rank_files(*parts, folder.label)
     else:
         listings = list(open_all([n for n in names if METADATA_FILE.fullmatch(n)]).values())
-        contents = of_distcp(listings, open_all, options, folder.label)
+        files = open_all([name for name in names if name.endswith(".distcp")])
+        beside = list(open_all([name for name in names if name in BESIDE_PIECES]).values())
+        contents = of_distcp(listings, files, beside, options, folder.label, open_all)
     contents.file = folder.child((ranks or names)[0])
     return contents
 
@@ -157,19 +159,21 @@ class _Archived(Same):
 
 def of_distcp(
     listings: list[Source],
-    open_all: Callable[[list[str]], dict[str, Source]] | dict[str, Source],
+    files: dict[str, Source],
+    beside: list[Source],
     options: Options,
     label: str,
+    open_more: Callable[[list[str]], dict[str, Source]] = lambda _: {},
 ) -> Contents:
-    """`open_all` opens data files by their names, or is those files."""
-    layout = pieces.Layout()
+    """`beside` has the PyTorch files in which a trainer keeps the rest of its state."""
+    steps = limits.listing_steps(sum([file.size for file in files.values()]))
+    layout = pieces.Layout(steps)
     for listing in listings:
-        unpickler = Unpickler(
-            listing.pristine().read, listing.size, listing.label, limits.LISTING_STEPS
-        )
+        unpickler = Unpickler(listing.pristine().read, listing.size, listing.label, steps)
         layout.add(unpickler.load(), listing.label)
-    wanted = sorted({place.file for place in layout.places.values()})
-    files = open_all(wanted) if callable(open_all) else open_all
+    wanted = {place.file for place in layout.places.values()}
+    files = files | open_more(sorted(wanted - files.keys()))
+    files = {name: files[name] for name in sorted(wanted)}
 
     def archive(name: str, corner: Shape | None) -> Source:
         place = layout.place(name, corner, label)
@@ -196,9 +200,11 @@ def of_distcp(
             if isinstance(listed_as.spec, str):
                 tensor = Unreadable(f"{label}: tensor {quoted(name)} {listed_as.spec}")
             else:
-                element = listed_as.spec.element
+                specs = {
+                    s: Spec(listed_as.spec.element, s) for s in {s for _, s in listed_as.boxes}
+                }
                 tiles: list[Tile] = [
-                    (at, _Archived(archive(name, at), Spec(element, shape), name, options.strict))
+                    (at, _Archived(archive(name, at), specs[shape], name, options.strict))
                     for at, shape in listed_as.boxes
                     if 0 not in shape
                 ]
@@ -209,9 +215,36 @@ def of_distcp(
         entries |= own
     total = sum([entry.tensor.spec.nbytes for entry in entries.values()])
     limits.check_expansion(total, sum([file.size for file in files.values()]), label)
-    origin = Origin(of_distcp, (listings, files, options, label))
-    nesting = Nesting(lambda: layout.nested(leaves, label), None, is_whole=True)
-    return Contents(Table.of(entries), {"format": "pt"}, origin, nesting)
+    others = {source.label: read_source(source, inner) for source in beside}
+    for other in others.values():
+        if clash := other.table.keys() & entries.keys():
+            raise FormatError(f"{label} holds two tensors with the name {listed(clash)}.")
+        entries |= other.table
+    layout.places.clear()
+
+    def tree() -> Any:
+        root = layout.nested(leaves, label)
+        for name, other in others.items():
+            assert other.nesting
+            root = _merged(root, other.nesting.skeleton(), None, name)
+        return root
+
+    origin = Origin(of_distcp, (listings, files, beside, options, label))
+    return Contents(Table.of(entries), {"format": "pt"}, origin, Nesting(tree, None, is_whole=True))
+
+
+def _merged(pieces_tree: Any, other: Any, path: str | None, label: str) -> Any:
+    if type(pieces_tree) is not dict or type(other) is not dict:
+        raise FormatError(
+            f"{label} and the pieces beside it both hold {quoted(path or 'the whole state')}. "
+            "Move that file out of the folder, and open the two by themselves."
+        )
+    return pieces_tree | {
+        key: _merged(pieces_tree[key], own, skeleton.join(path, key), label)
+        if key in pieces_tree
+        else own
+        for key, own in other.items()
+    }
 
 
 def _named(value: Contents, name: str) -> tuple[Any, dict[str, Entry]]:

@@ -45,6 +45,9 @@ class Reuse:
         now = {name: (now[name], str(spec)) for name, spec in zip(table, table.specs, strict=True)}
         self._changing |= {n for n, own in now.items() if self._fingerprints.get(n, own) != own}
         still = {name for name in now if name in self._fingerprints} - self._changing
+        if still and len(still) == len(now):  # an index would not name a shard with no tensor
+            self._changing.add(min(table, key=lambda name: table[name].tensor.spec.nbytes))
+            still -= self._changing
         kept = [old for old in self._frozen if still.issuperset(old.names)]
         linked = {name for old in kept for name in old.names}
 

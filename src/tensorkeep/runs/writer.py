@@ -96,7 +96,10 @@ class RunWriter:
     def _after(self, step: Step) -> None:
         present = set(steps.numbers_in(self._run))  # the user may have moved some away
         self._complete = {n: own for n, own in self._complete.items() if n in present}
-        self._complete[step.number] = step
+        # Read back, since older steps are deleted on the strength of it.
+        self._complete[step.number] = steps.read(
+            steps.folder_of(self._run, step.number), step.number
+        )
         self._tidy()
         while doomed := self._policy.doomed(
             ordered := sorted(self._complete.values(), key=steps.order)

@@ -51,7 +51,7 @@ class _Save:
         self, work: Callable[[], SaveResult], after: list[_Save], failures: list[BaseException]
     ) -> None:
         self.future: Future[SaveResult] = Future()
-        self.is_done = False
+        self._ended: list[object] = []
         self.process = os.getpid()
         self.thread: threading.Thread | None = None
         self._work = [work]  # whoever takes it out runs it
@@ -61,7 +61,8 @@ class _Save:
         self._gate = threading.Lock()  # opens when the future is done, before its other callbacks
         self._gate.acquire()
         self.future.set_running_or_notify_cancel()
-        self.future.add_done_callback(self._finish)
+        # Not a method, which would make a cycle through the future.
+        self.future.add_done_callback(partial(_finish, self._ended, self._gate))
 
     def start(self) -> None:
         # At exit, nothing would wait for a new thread.
@@ -89,9 +90,9 @@ class _Save:
         else:
             self.future.set_result(result)
 
-    def _finish(self, _: object) -> None:
-        self.is_done = True
-        self._gate.release()
+    @property
+    def is_done(self) -> bool:
+        return bool(self._ended)
 
     def is_awaitable(self) -> bool:
         """False once it is done, and for code that it called, which it would wait for in turn."""
@@ -104,6 +105,11 @@ class _Save:
                 self._gate.release()
             elif self.thread is None:  # its start was interrupted
                 self._run()
+
+
+def _finish(ended: list[object], gate: threading.Lock, _: object) -> None:
+    ended.append(True)
+    gate.release()
 
 
 class BackgroundSaver:

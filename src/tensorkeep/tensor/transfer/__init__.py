@@ -15,7 +15,7 @@ A view of a memory-mapped file moves no bytes, and so needs no transfer. These p
 bytes without one:
 
 - `loading.read` reads one small local tensor directly, since planning costs more than that read.
-- `write/ranks.py` sends the pieces of DTensors between ranks, in collectives. To the transfer that
+- `write/rounds.py` sends the pieces of DTensors between ranks, in collectives. To the transfer that
   writes the file, that is a `Source` like any other.
 - jax's `device_put` and the drop-in's framework conversions take arrays that a transfer filled.
 - `tree/filling.py` assigns to a caller's strided numpy array from a filled one, since a target
