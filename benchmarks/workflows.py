@@ -96,7 +96,32 @@ def averaged():
     a, b, c = map(reference_torch.load_file, files())
     return {{name: (a[name] + b[name] + c[name]) / 3 for name in a}}
 """
+# 256 MiB of bf16 weights. One unit is added to, or taken from, 1% of their values.
+STEP = """
+random, old, new = np.random.default_rng(0), {}, {}
+for i in range(32):
+    name = f"layer.{i}.weight"
+    old[name] = (random.standard_normal((2048, 2048), "f4") * 0.02).astype(ml_dtypes.bfloat16)
+    new[name] = old[name].copy()
+    places = random.choice(2048 * 2048, 2048 * 2048 // 100, replace=False)
+    new[name].view("i2").reshape(-1)[places] += random.choice([-1, 1], places.size).astype("i2")
+os.mkdir(path)
+tk.save(old, f"{path}/old.safetensors")
+tk.save(new, f"{path}/new.safetensors")
+tk.save_delta(new, f"{path}/delta.safetensors", base=old)
+"""
+DELTA = f"""{TORCH}
+new, old = (tk.load(file, framework="torch", mode="copy") for file in files()[1:])
+
+def sparse():
+    parts = {{}}
+    for name, value in new.items():
+        places = (value != old[name]).view(-1).nonzero().view(-1)
+        parts |= {{f"{{name}}.places": places.int(), f"{{name}}.values": value.view(-1)[places]}}
+    reference_torch.save_file(parts, out)
+"""
 DATA = {
+    "step": STEP,
     "remote": BIG.replace("256", "64") + "tk.save(tensors, path, max_shard_size='64MiB')",
     "distcp": RANKS % "FileSystemWriter(path)",
     "ranks": RANKS % "HuggingFaceStorageWriter(path, save_distributed=True)",
@@ -165,6 +190,30 @@ CASES = {
         "saver.save(state, out, durable=True).result()",
         f"{ASYNC}.result()",
         setup=MODULE,
+    ),
+    "delta-make": Case(
+        "Make a delta of 256 MiB",
+        "torch's `!=`, `nonzero`, torch writer",
+        "step",
+        "tk.save_delta(new, out, base=old)",
+        "sparse()",
+        setup=DELTA,
+    ),
+    "delta-http": Case(
+        "Apply it to live tensors, by HTTP",
+        "our `load_into` of it all",
+        "step",
+        "tk.apply_delta(old, f'{host}/step/delta.safetensors')",
+        "tk.load_into(new, f'{host}/step/new.safetensors')",
+        setup=SERVED + DELTA,
+    ),
+    "delta-local": Case(
+        "Apply it from a local file",
+        "our `load_into` of it all",
+        "step",
+        "tk.apply_delta(old, f'{path}/delta.safetensors')",
+        "tk.load_into(new, f'{path}/new.safetensors')",
+        setup=DELTA,
     ),
     "distcp": Case(
         "Consolidate 1 GiB of .distcp",

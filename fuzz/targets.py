@@ -261,7 +261,42 @@ def ranks_seeds():
     return ["\n".join(lines).encode()]
 
 
+BASE = {"w": np.arange(600, dtype="u2").reshape(2, 300), "p": np.zeros(600, "float4_e2m1fn")}
+
+
+def fuzz_delta(data):
+    """The record, nine bytes of 254, the table of blocks and the changes. It has no checksums."""
+    record, _, rest = data.partition(b"\xfe" * 9)
+    tensors = {
+        "blocks": np.frombuffer(rest[:24].ljust(24), "u4").reshape(3, 2).copy(),
+        "changes.0": np.frombuffer(rest[24:], "u1"),
+    }
+    tensors["blocks"][2, 1] += np.array(len(rest) - 24 - int(tensors["blocks"][:, 1].sum())).astype(
+        "u4"
+    )
+    plain = tk.dumps(tensors)
+    size = int.from_bytes(plain[:8], "little")
+    entries = json.loads(plain[8 : 8 + size])
+    entries["__metadata__"] = {"tensorkeep.delta": record.decode("latin1")}
+    file = framed(json.dumps(entries).encode(), plain[8 + size :])
+    tk.verify(file)
+    tk.load(tk.open(BASE).adapt(tk.adapters.delta(file)))
+
+
+def delta_seeds():
+    new = {"n": np.ones(2, "f4"), "p": BASE["p"].copy(), "w": BASE["w"].copy()}
+    new["p"][5] = 1
+    new["w"].reshape(-1)[[0, 1, 2, 500]] += np.array([1, 5, 50, 500], "u2")
+    buffer = io.BytesIO()
+    tk.save_delta(new | {"t": new["w"]}, buffer, base=BASE | {"x": W}, metadata={"k": "v"})
+    file = buffer.getvalue()
+    size = int.from_bytes(file[:8], "little")
+    record = json.loads(file[8 : 8 + size])["__metadata__"]["tensorkeep.delta"]
+    return [record.encode() + b"\xfe" * 9 + file[8 + size :]]
+
+
 TARGETS = {
+    "delta": (fuzz_delta, delta_seeds),
     "header": (fuzz_header, header_seeds),
     "records": (fuzz_records, records_seeds),
     "index": (fuzz_index, index_seeds),

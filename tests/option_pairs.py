@@ -5,6 +5,7 @@ reference's reader and by hashlib, and only then by our own reader.
 """
 
 import hashlib
+import io
 import itertools
 import json
 import random
@@ -165,11 +166,21 @@ def combine_whole(source, model):
     return tk.combine(Counting(), source, where=r"a\.weight", whole=True)
 
 
+def delta(source, model):
+    for _ in range(2):
+        model.arrays[A] = model.arrays[A].copy()
+        model.arrays[A][3, 2] += 1
+        file = io.BytesIO()
+        tk.save_delta(model.tree() if model.plain else model.arrays, file, base=source)
+        source = source.adapt(tk.adapters.delta(file.getvalue()))
+    return source
+
+
 TRANSFORMS = {
     function.__name__: function
     for function in (
         *(select, rename, renumber, tie, cast, transpose, mapped, split, map_and_split, concat),
-        *(dequantize, lora, layout, merge, combine, combine_whole),
+        *(dequantize, lora, layout, merge, combine, combine_whole, delta),
     )
 }
 OPTIONS = {

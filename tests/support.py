@@ -138,4 +138,6 @@ def shrink_chunks(monkeypatch):
             monkeypatch.setattr(module, "CHUNK_BYTES", 96)
     monkeypatch.setattr("tensorkeep.storage.source.Source.gap", 8)
     monkeypatch.setattr("tensorkeep.tensor.derived._LEAST_OF_EACH_TILE", 1)
+    monkeypatch.setattr("tensorkeep.format.delta_record.BLOCK_VALUES", 64)
+    monkeypatch.setattr("tensorkeep.tensor.patched.BLOCK_VALUES", 64)
     monkeypatch.setattr("tensorkeep.threads.cores", lambda: 3)

@@ -46,7 +46,7 @@ def test_the_short_examples_run(page):
     assert tk.verify("model.safetensors").ok
 
 
-@pytest.mark.parametrize("page", ["guide", "training", "converting", "storage"])
+@pytest.mark.parametrize("page", ["guide", "training", "converting", "storage", "deltas"])
 def test_the_guide_runs(page, torch, fsspec, gguf, lightning, accelerate, jax):
     run(blocks(f"docs/{page}.md", "python"))
     written = list(Path().rglob("*.safetensors"))

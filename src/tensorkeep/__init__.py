@@ -11,6 +11,8 @@ from tensorkeep.tensor.table import TensorInfo
 
 # Imported on first use, so that a program that only loads starts sooner.
 _LATER = {
+    "deltas.applying": ("apply_delta",),
+    "deltas.making": ("save_delta",),
     "pretrained.saving": ("save_pretrained",),
     "runs.manager": ("CheckpointManager",),
     "tools.combine": ("combine",),
@@ -32,6 +34,8 @@ _LATER = {
 
 if _typing.TYPE_CHECKING:
     from tensorkeep import adapters
+    from tensorkeep.deltas.applying import apply_delta
+    from tensorkeep.deltas.making import save_delta
     from tensorkeep.pretrained.saving import save_pretrained
     from tensorkeep.runs.manager import CheckpointManager
     from tensorkeep.tools.combine import combine
@@ -87,6 +91,7 @@ __all__ = [
     "Verification",
     "Writer",
     "adapters",
+    "apply_delta",
     "combine",
     "diff",
     "dumps",
@@ -99,6 +104,7 @@ __all__ = [
     "open",
     "restore",
     "save",
+    "save_delta",
     "save_pretrained",
     "save_tree",
     "set_metadata",

@@ -1,4 +1,4 @@
-"""Adapters: between the weight layouts of PyTorch, flax, keras and burn, and for LoRA."""
+"""Adapters: for the weight layouts of PyTorch, flax, keras and burn, for LoRA and for deltas."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 from tensorkeep.checkpoint import Checkpoint, contents_of, delivery_of, transformed
 from tensorkeep.errors import advice, listed, quoted, warn
 from tensorkeep.lora import applying
 from tensorkeep.lora import files as lora_files
 from tensorkeep.lora.conversion import LiveModel
-from tensorkeep.read.opener import Openable, open_plainly
+from tensorkeep.read.delta import Delta, open_delta
+from tensorkeep.read.opener import Openable, SourceOptions, open_plainly
 from tensorkeep.storage.beside import read_config
 from tensorkeep.tensor.base import Reindex, Tensor
 from tensorkeep.tensor.contents import Contents, Origin
@@ -22,7 +23,10 @@ from tensorkeep.tools.diff import are_equal
 from tensorkeep.transform.choice import compiled
 from tensorkeep.transform.names import Rule, apply_rule
 
-__all__ = ["kinds_of", "layout", "lora"]
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["delta", "kinds_of", "layout", "lora"]
 
 
 class _Form(NamedTuple):
@@ -213,6 +217,50 @@ def _merged(
     if model is None:
         return applying.by_name(base, parts, scale, settings).table
     return applying.by_model(base, parts, scale, settings, model).table
+
+
+def delta(
+    source: Openable, **open_options: Unpack[SourceOptions]
+) -> Callable[[Checkpoint[Any]], Checkpoint[Any]]:
+    """Make an adapter that turns a delta's base into the new checkpoint.
+
+    The result is lazy, and has the new checkpoint's names, ties, metadata and tree. Each read makes
+    copies of the blocks that it touches, and checks them. Pass several adapters, oldest first, to
+    apply a chain: its base is still read once.
+
+    Parameters
+    ----------
+    source : path, URL, bytes or file object
+        A delta that `save_delta` wrote.
+    **open_options
+        These options of `open`: `mode`, `verify`, `storage_options`, `stem`, `variant` and
+        `threads`.
+
+    Returns
+    -------
+    callable
+        An adapter for `Checkpoint.adapt`.
+
+    Raises
+    ------
+    FormatError
+        If the source is not a delta, or its record is damaged.
+    ChecksumError
+        If the checkpoint is not the delta's base. Other names and shapes show when the adapter is
+        applied, and other values when a tensor is read.
+
+    Examples
+    --------
+    >>> old = {"w": np.zeros(3)}
+    >>> _ = tk.save_delta({"w": np.arange(3.0)}, "step.safetensors", base=old)
+    >>> tk.open(old).adapt(tk.adapters.delta("step.safetensors"))["w"].tolist()
+    [0.0, 1.0, 2.0]
+    """
+    return partial(_with_delta, open_delta(source, open_options))
+
+
+def _with_delta(own: Delta, checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
+    return Checkpoint(own.applied_to(contents_of(checkpoint)), delivery_of(checkpoint))
 
 
 def kinds_of(torch_module: Any) -> dict[str, str]:

@@ -80,6 +80,18 @@ def with_manager(case, model, source, dest, options):
     return run.path(2) if case.store else Path(run.path(2))
 
 
+def with_delta(case, model, source, dest, options):
+    """The options go to the delta. A plain save of the result must then keep what they said."""
+    base = {name: array.copy() for name, array in model.arrays.items()} | {"gone": np.ones(2)}
+    base["net.layers.0.x"].reshape(-1)[::9] = 77
+    del base["net.scalar"]
+    place = f"{dest}-delta"
+    tk.save_delta(source, place, base=base, **options)
+    assert tk.verify(place).ok and bool(model.progress) == case.progress
+    applied = tk.open(base).adapt(tk.adapters.delta(place, mode="copy"))
+    tk.save(applied, dest, **{key: options[key] for key in ("max_shard_size", "checksums")})
+
+
 def with_threads(case, model, source, dest, options):
     with ThreadPoolExecutor(2) as executor:
         with_save(case, model, source, dest, options | {"executor": executor})
@@ -125,6 +137,7 @@ WRITERS = {
     with_background: {},
     with_background_and_workers: {},
     with_manager: {"reuse": [False, True], "shards": [True], "transform": [None, "tie", "cast"]},
+    with_delta: {"dedup": ["tied", "none"]},
     with_threads: {},
     # Each process runs a function for itself.
     with_processes: {"transform": [t for t in pairs.OPTIONS["transform"] if t != "map_and_split"]},

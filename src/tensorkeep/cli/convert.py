@@ -15,6 +15,7 @@ import tensorkeep as tk
 from tensorkeep.checkpoint import contents_of
 from tensorkeep.cli import sources
 from tensorkeep.cli.terminal import progress_bar, say, say_table
+from tensorkeep.deltas.making import save_changes
 from tensorkeep.display.outline import counted, human_size
 from tensorkeep.errors import listed, quoted, redacted, redirecting, warn
 from tensorkeep.format import index, skeleton
@@ -36,6 +37,8 @@ EXAMPLES = r"""examples:
   tensorkeep convert --dequantize BASE OUT --copy-files
   tensorkeep convert BASE OUT --copy-files --exclude 'layers\.[45]\.' \
       --renumber-only 'layers\.(\d+)'
+  tensorkeep convert NEW DELTA --delta-from BASE
+  tensorkeep convert BASE OUT --delta DELTA
   tensorkeep convert A B OUT --average --cast bf16 --max-shard-size 5GB"""
 
 
@@ -55,6 +58,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "changes, applied in this order; patterns are regular expressions"
     ).add_argument
+    add(
+        "--delta",
+        action="append",
+        default=[],
+        metavar="DELTA",
+        help="apply a delta to the one source; repeatable, oldest first",
+    )
     add(
         "--dequantize",
         nargs="?",
@@ -131,6 +141,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cast-ints", metavar="DTYPE", help="for integers, such as int32")
     add("--saturate", action="store_true", help="clamp the values that a cast cannot hold")
     add = parser.add_argument_group("writing").add_argument
+    add("--delta-from", metavar="BASE", help="write only what differs from BASE, as a delta")
     add("--max-shard-size", metavar="SIZE", help="such as 5GB or 2GiB")
     add(
         "--dedup",
@@ -162,6 +173,12 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--lora-rename needs --lora.")
     if args.config and not args.copy_files:
         raise ValueError("--config needs --copy-files.")
+    if args.delta and len(args.sources) > 1:
+        raise ValueError(
+            "--delta takes one source, its base. Give each delta a --delta of its own."
+        )
+    if args.delta_from and args.copy_files:
+        raise ValueError("A delta is no model folder. Pass --copy-files when you apply it.")
     if args.saturate and not (args.cast or args.cast_ints):
         raise ValueError("--saturate needs --cast or --cast-ints.")
     if args.dest.lower().endswith((".pt", ".pth", ".ckpt", ".npz", ".npy", ".gguf")):
@@ -176,6 +193,11 @@ def run(args: argparse.Namespace) -> int:
     if not args.force and not args.dry_run:
         _refuse_overwrite(args.dest, naming)
     opened = sources.open_all(args.sources, args)
+    for path in args.delta:
+        opened = [opened[0].adapt(tk.adapters.delta(sources.source(path)))]
+    base = args.delta_from and tk.open(
+        sources.source(args.delta_from), **sources.options(args.delta_from, args)
+    )
     merged = _joined(opened, args)
     adapters = [_lora(argument, args.repair) for argument in args.lora]
     adapted = merged
@@ -197,6 +219,8 @@ def run(args: argparse.Namespace) -> int:
     if args.dry_run:
         model.plan(settings) if model else plan(result, settings)  # fails where the save would
         _list_changes(merged, result)
+    elif args.delta_from:
+        _write_delta(result, base, target, settings)
     else:
         _write(result, model, target, folder, settings)
     if model and model.edit and model.edit.changed:
@@ -288,6 +312,15 @@ def _write(
             "Stored as aliases, which other libraries do not see (--dedup none writes them): "
             f"{listed(saved.aliases, 5)}."
         )
+
+
+def _write_delta(result: tk.Checkpoint, base: Any, target: Any, settings: Settings) -> None:
+    with progress_bar("comparing") as report:
+        saved = save_changes(result, base, target, settings._replace(progress=report))
+    say(
+        f"Wrote a delta of {human_size(saved.nbytes)} to {target.label}, for "
+        f"{counted(len(result), 'tensor')} of {human_size(contents_of(result).table.nbytes)}."
+    )
 
 
 def _refuse_overwrite(dest: str, naming: index.Naming | None) -> None:

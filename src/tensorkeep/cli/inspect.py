@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorkeep as tk
 from tensorkeep.checkpoint import contents_of
-from tensorkeep.cli import sources
+from tensorkeep.cli import delta, sources
 from tensorkeep.cli.stats import Stats, measure
 from tensorkeep.cli.terminal import (
     SEE_JSON,
@@ -24,6 +24,8 @@ from tensorkeep.cli.terminal import (
 )
 from tensorkeep.display.outline import Node, counted, human_size, outline, runs
 from tensorkeep.errors import quoted
+from tensorkeep.read.delta import Delta
+from tensorkeep.read.opener import IsDeltaError
 
 _BAR = 20
 _STATS_HEADINGS = ["min", "max", "mean", "std", "nan", "inf", "histogram"]
@@ -56,7 +58,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    [checkpoint] = sources.open_all([args.source], args)
+    try:
+        [checkpoint] = sources.open_all([args.source], args)
+    except IsDeltaError as found:
+        if args.stats:
+            raise
+        delta.show(Delta(found.contents, found.label), args.select, args.json)
+        return 0
     checkpoint = sources.selected(checkpoint, args.select)
     stats = _measure_all(checkpoint) if args.stats else None
     if args.json:

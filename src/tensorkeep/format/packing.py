@@ -22,12 +22,16 @@ def unpack(data: Array, dtype: DType) -> Array:
     return np.stack(columns, axis=1).reshape(-1).view(dtype.numpy)
 
 
-def pack(values: Array, dtype: DType) -> Array:
-    """The bytes of `values`, a flat array of whole groups."""
+def codes_of(values: Array, dtype: DType) -> Array:
+    """Each value's bits. ml_dtypes reads any stray high bit as the sign, and so does this."""
     codes: Array = values.view(np.uint8)
     sign = 1 << dtype.bits - 1
-    # ml_dtypes reads any stray high bit as the sign. Store the value that it shows.
-    codes = (codes & sign - 1) | (codes >= sign) * np.uint8(sign)
+    return np.asarray((codes & sign - 1) | (codes >= sign) * np.uint8(sign))
+
+
+def pack(values: Array, dtype: DType) -> Array:
+    """The bytes of `values`, a flat array of whole groups."""
+    codes = codes_of(values, dtype)
     if dtype.bits == 4:
         return np.asarray(codes[0::2] | codes[1::2] << 4)
     a, b, c, d = (codes[i::4] for i in range(4))

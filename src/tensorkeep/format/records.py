@@ -15,14 +15,15 @@ PREFIX = "tensorkeep."
 ALIASES = PREFIX + "aliases"
 CHECKSUMS = PREFIX + "checksums"
 TREE = PREFIX + "tree"
+DELTA = PREFIX + "delta"
 # Optional fields, which earlier releases ignore.
 TRANSFORMED = "transformed"  # of the tree
 NOTES = "objects"  # of the tree: see format/notes.py
 STEP = "step"  # of the tree: see runs/steps.py
 COVERED = "records"  # of the checksums
-_LATEST = {ALIASES: 1, CHECKSUMS: 1, TREE: 3}
+_LATEST = {ALIASES: 1, CHECKSUMS: 1, TREE: 3, DELTA: 1}
 TREE_BOUNDS = limits.TREE_RECORD_DEPTH, limits.TREE_RECORD_VALUES
-_FIELDS = {ALIASES: "aliases", CHECKSUMS: "sha256", TREE: "root"}
+_FIELDS = {ALIASES: "aliases", CHECKSUMS: "sha256", TREE: "root", DELTA: "tensors"}
 
 
 class View(NamedTuple):
@@ -51,7 +52,7 @@ def with_checksums(metadata: Mapping[str, str], digests: Mapping[str, str]) -> d
 def record_digests(metadata: Mapping[str, str]) -> dict[str, str]:
     import hashlib
 
-    keys = [key for key in (ALIASES, TREE) if key in metadata]
+    keys = [key for key in (ALIASES, TREE, DELTA) if key in metadata]
     return {key: hashlib.sha256(metadata[key].encode()).hexdigest() for key in keys}
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, get_args, o
 from tensorkeep import frameworks
 from tensorkeep import threads as threading
 from tensorkeep.checkpoint import Checkpoint, Delivery, contents_of, delivery_of, load_all
-from tensorkeep.errors import Error, FormatError, quoted, redirecting
+from tensorkeep.errors import Error, FormatError, advice, quoted, redirecting
 from tensorkeep.format.dtypes import Array
 from tensorkeep.read import arrays
 from tensorkeep.read.formats import BY_NAME, FormatName, Options, Probe, read_probed, read_source
@@ -179,13 +179,42 @@ def open(
         contents = contents_of(source) if isinstance(source, Checkpoint) else arrays.read(source)
         copy = mode != "view"
     else:
-        contents = read_source(_as_source(source, own_mode), options)
+        data = _as_source(source, own_mode)
+        contents = _weights(read_source(data, options), data.label)
     if keys and (isinstance(source, Mapping) or not contents.is_rooted):
         from tensorkeep.read.subtree import subtree
 
         label = location.label if isinstance(source, (str, os.PathLike)) else "The source"
         contents = subtree(contents, keys, label)
     return Checkpoint(contents.guarded(copy, verify) if copy or verify else contents, delivery)
+
+
+class IsDeltaError(FormatError):
+    """A delta was opened as weights. The functions that take deltas get its contents from this."""
+
+    contents: Contents
+    label: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FormatError, self.args
+
+
+def _weights(contents: Contents, label: str) -> Contents:
+    if contents.delta is None:
+        return contents
+    error = IsDeltaError(
+        f"{label} is a delta, which holds only the changes to another checkpoint. Apply it with "
+        + advice(
+            "tensorkeep.open(base).adapt(tensorkeep.adapters.delta(path)), or to a live model "
+            "with tensorkeep.apply_delta(model, path).",
+            "`tensorkeep convert BASE OUT --delta DELTA`.",
+        )
+    )
+    error.contents, error.label = contents, label
+    try:
+        raise error
+    finally:
+        del error  # or its traceback would hold it, and with it the open file
 
 
 _NOT_A_FOLDER = "{} is not a folder, and a stem or a variant picks among a folder's checkpoints."
@@ -339,7 +368,7 @@ def read_location(location: Location, options: Options) -> Contents:
                 raise ValueError(_NOT_A_FOLDER.format(location.label))
             contents = _read_file(source, location, options)
         if contents is not None:
-            return contents
+            return _weights(contents, location.label)
     raise Error(
         f"{location.label} was replaced {_ATTEMPTS} times while it was being opened. Try again "
         "later."

@@ -32,7 +32,7 @@ def read(probe: Probe, options: Options) -> Contents:
         return Contents(table, {}, origin)
     label, fields = probe.source.label, found.metadata or {}
     aliases = {name: Alias(target) for name, target in found.shared.items()}
-    metadata, nesting = {}, None
+    metadata, nesting, delta = {}, None, None
     for key, text in fields.items():
         if not key.startswith(records.PREFIX):
             metadata[key] = text
@@ -51,9 +51,14 @@ def read(probe: Probe, options: Options) -> Contents:
             _add_checksums(file, found, records.check_digests(body, label), options.verify, label)
             if records.COVERED in record:
                 _check_records(fields, record[records.COVERED], options, label)
+        elif key == records.DELTA:
+            delta = record
         else:
             aliases |= _aliases(table, found, body, probe)
-    return Contents(table.with_aliases(aliases) if aliases else table, metadata, origin, nesting)
+    table = table.with_aliases(aliases) if aliases else table
+    contents = Contents(table, metadata, origin, nesting)
+    contents.delta = delta
+    return contents
 
 
 def _check_records(fields: dict[str, str], recorded: object, options: Options, label: str) -> None:

@@ -109,6 +109,7 @@ def _joined(
     contents = Contents(table.aliases_last(), metadata, origin, nesting)
     contents.is_rooted = any(shard.is_rooted for shard in shards)
     contents.unlisted = frozenset(unlisted)
+    contents.delta = next((shard.delta for shard in shards if shard.delta), None)
     return contents
 
 

@@ -35,6 +35,7 @@ class Contents:
 
     is_rooted = False  # whether its reader has applied `root`
     unlisted: frozenset[str] = frozenset()  # the source names that a shard index does not list
+    delta: dict[str, Any] | None = None  # the fields of its record, if the source is a delta
     _carried: tuple[Carried, ...] = ()  # after a transform: the trees that `nesting` is made from
 
     def __init__(
@@ -88,7 +89,7 @@ class Contents:
         origin = Origin(Contents.guarded, (copy, verify), [self])
         table = self.table.guarded(copy, verify)
         result = Contents(table, self.metadata, origin, self._nesting, self.file)
-        result._carried, result.unlisted = self._carried, self.unlisted
+        result._carried, result.unlisted, result.delta = self._carried, self.unlisted, self.delta
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -264,7 +264,7 @@ class Computed(Derived):
             wanted = list(map(tuple, operation.regions(box)))
             inputs = tuple(map(_box_of, inputs, corners, wanted))
             corners = [tuple([part.start for part in own]) for own in wanted]
-        part = Computed(operation, inputs, spec)
+        part = type(self)(operation, inputs, spec)
         part._region, part._box, part._corners, part._width = region, box, corners, self._width
         return part
 

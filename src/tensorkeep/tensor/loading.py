@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from tensorkeep import threads
-from tensorkeep.format.dtypes import Array, Shape, Spec
+from tensorkeep.format.dtypes import Array, Shape, Spec, byteswapped
 from tensorkeep.storage.sinks import Chunk
 from tensorkeep.storage.source import CHUNK_BYTES, as_bytes
-from tensorkeep.tensor.base import Tensor, readable, strided
+from tensorkeep.tensor.base import Reindex, Tensor, readable, strided
+from tensorkeep.tensor.blocks import boxes_between, copy_into
 from tensorkeep.tensor.checksum import Checksum
 from tensorkeep.tensor.derived import Guarded, Informed
 from tensorkeep.tensor.table import FileData, Table
@@ -37,6 +38,37 @@ class IntoArrays(Target):
         if piece.size < arrays[0].nbytes:
             return [as_bytes(arrays[0])[piece.skip : piece.skip + piece.size]]
         return arrays
+
+
+class IntoAnyArrays(IntoArrays):
+    """The same for a caller's arrays, which may have any strides and byte order."""
+
+    def room(self, piece: Piece, position: int) -> Sequence[Array] | None:  # type: ignore[override]
+        arrays = self._arrays[piece.row : piece.stop]
+        return super().room(piece, position) if all(map(_is_plain, arrays)) else None
+
+    def put(self, job: Job, chunks: Sequence[Chunk]) -> None:
+        data = np.concatenate([np.frombuffer(chunk, np.uint8) for chunk in chunks])
+        for piece in job.pieces:
+            if self.room(piece, 0) is None:
+                for array in self._arrays[piece.row : piece.stop]:
+                    size = min(piece.size, array.nbytes)
+                    _assign(array, piece.skip // array.itemsize, data[:size])
+                    data = data[size:]
+
+
+def _is_plain(array: Array) -> bool:
+    return bool(array.flags.c_contiguous and array.dtype.isnative)
+
+
+def _assign(array: Array, start: int, data: Array) -> None:
+    """Write values over those of `array` from `start`, counted in C order."""
+    values = data.view(array.dtype)
+    values = values if array.dtype.isnative else byteswapped(values)
+    for box in boxes_between(array.shape, start, start + values.size):
+        part = array[Reindex.box(box).slices()]
+        copy_into(part, values[: part.size].reshape(part.shape))
+        values = values[part.size :]
 
 
 class _Stream(Target):

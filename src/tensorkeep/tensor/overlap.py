@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from itertools import accumulate
+from types import SimpleNamespace
+
+import numpy as np
 
 from tensorkeep import threads
+from tensorkeep.format.dtypes import Array
 from tensorkeep.format.strides import span
 from tensorkeep.tensor.base import Tensor, graph_of
 from tensorkeep.tensor.stored import InMemory, Stored
@@ -43,3 +47,34 @@ def _addresses(tensor: Tensor) -> tuple[int, int] | None:
         return None
     low, high = span(footprint.address, tensor.shape, footprint.strides)
     return low, high - 1 + tensor.spec.element.bits
+
+
+def overlapping(tensors: Mapping[str, Tensor]) -> tuple[str, str] | None:
+    """Two of a caller's tensors that truly share an element, or one that repeats its own, twice."""
+    spans = sorted([(own, name) for name, t in tensors.items() if (own := _addresses(t))])
+    open_: list[tuple[int, str]] = []
+    for (low, high), name in spans:
+        shadow, space = _shadow(tensors[name])
+        if 0 in [step for step, n in zip(shadow.strides, shadow.shape, strict=True) if n > 1]:
+            return name, name
+        open_ = [(reach, other) for reach, other in open_ if reach > low]
+        for _, other in open_:
+            theirs, their_space = _shadow(tensors[other])
+            if space == their_space and np.shares_memory(shadow, theirs):
+                return other, name
+        open_.append((high, name))
+    return None
+
+
+def _shadow(tensor: Tensor) -> tuple[Array, Hashable]:
+    """An array at a tensor's address, with a byte for each of its bits. It must never be read."""
+    footprint = tensor.footprint()
+    assert footprint
+    interface = {
+        "version": 3,
+        "typestr": f"V{tensor.spec.element.bits}",
+        "shape": tensor.shape,
+        "strides": footprint.strides,
+        "data": (footprint.address, True),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface)), footprint.space

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import ChecksumError, Error, quoted
 from tensorkeep.format import skeleton
-from tensorkeep.read.opener import Openable, OpenOptions, open_contents
+from tensorkeep.read.delta import Delta
+from tensorkeep.read.opener import IsDeltaError, Openable, OpenOptions, open_contents
 from tensorkeep.storage.source import prefetch, reading_from
 from tensorkeep.tensor.base import graph_of, readable
 from tensorkeep.tensor.checksum import Checksum
@@ -57,6 +59,8 @@ def verify(
 ) -> Verification:
     """Check a checkpoint's structure and all its checksums. Zip files are checked by their CRCs.
 
+    A delta is checked by itself. Whether it fits a base shows only when it is applied.
+
     Parameters
     ----------
     source : source
@@ -85,8 +89,7 @@ def verify(
     """
     options: Any = {**open_options, "verify": True}
     try:
-        contents = open_contents(source, **options)
-        problems = _tree_problems(contents)
+        contents, problems = _opened(source, options)
     except Error as error:
         return Verification([str(error)], 0)
     tensors = [entry.tensor for entry in contents.table.values()]
@@ -108,6 +111,15 @@ def verify(
     return Verification(list(dict.fromkeys(problems)), checked)
 
 
+def _opened(source: Openable, options: Any) -> tuple[Contents, list[str]]:
+    try:
+        contents = open_contents(source, **options)
+    except IsDeltaError as found:
+        delta = Delta(found.contents, found.label)
+        return delta.contents, _tree_problems(delta.contents, delta.record.names())
+    return contents, _tree_problems(contents, contents.table)
+
+
 def _damage(checksums: list[Checksum], progress: Progress | None) -> list[str]:
     findings = _Findings()
     try:
@@ -122,7 +134,7 @@ def _damage(checksums: list[Checksum], progress: Progress | None) -> list[str]:
     return sorted(findings.problems)
 
 
-def _tree_problems(contents: Contents) -> list[str]:
+def _tree_problems(contents: Contents, names: Iterable[str]) -> list[str]:
     if contents.nesting is None:
         return []
     slots = {
@@ -130,7 +142,7 @@ def _tree_problems(contents: Contents) -> list[str]:
         for _, node in skeleton.walk(contents.nesting.skeleton())
         if isinstance(node, skeleton.Slot)
     }
-    odd = sorted(slots ^ set(contents.table))
+    odd = sorted(slots ^ set(names))
     return [
         f"The tree record and the tensors disagree on {quoted(name)}. If this is one shard, "
         "verify its folder."

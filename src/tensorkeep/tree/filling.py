@@ -54,7 +54,7 @@ class Filling:
         elif framework := frameworks.owner_of(old):
             piece, _ = framework.local(old, name)
             if in_place and framework.name == "torch" and not old.is_meta:
-                _check_has_room(piece, name)
+                check_has_room(piece, name)
         if may_tie and not _is_jax(old):
             # Only what the caller has tied is tied, however the file stores it.
             key = (  # type: ignore[assignment]
@@ -101,19 +101,15 @@ class Filling:
 
     def _numpy(self, wanted: list[tuple[str, Any, Tensor, bool]]) -> list[Any]:
         arrays: list[Array] = [
-            np.asarray(old)
-            if in_place and old.flags.c_contiguous and old.dtype.isnative
-            else np.empty(tensor.shape, tensor.dtype)
+            np.asarray(old) if in_place else np.empty(tensor.shape, tensor.dtype)
             for _, old, tensor, in_place in wanted
         ]
         table = Table.of_tensors({name: tensor for name, _, tensor, _ in wanted})
-        transfer(table, loading.IntoArrays(arrays))
-        values = []
-        for array, (_, old, _, in_place) in zip(arrays, wanted, strict=True):
-            if in_place and not np.may_share_memory(array, old):
-                old[...] = array
-            values.append(old if in_place else array[()] if isinstance(old, np.generic) else array)
-        return values
+        transfer(table, loading.IntoAnyArrays(arrays))
+        return [
+            old if in_place else array[()] if isinstance(old, np.generic) else array
+            for array, (_, old, _, in_place) in zip(arrays, wanted, strict=True)
+        ]
 
     def _jax(self, wanted: list[tuple[str, Any, Tensor, bool]]) -> list[Any]:
         jax, framework = sys.modules["jax"], frameworks.named("jax")
@@ -178,7 +174,7 @@ def _memory_of(old: Any, name: str) -> Tensor:
     return framework.download(framework.local(old, name)[0], name)
 
 
-def _check_has_room(value: Any, name: str) -> None:
+def check_has_room(value: Any, name: str) -> None:
     from tensorkeep.frameworks.torch import check_storage
 
     check_storage(value, name)

@@ -18,8 +18,6 @@ bytes without one:
 - `write/rounds.py` sends the pieces of DTensors between ranks, in collectives. To the transfer that
   writes the file, that is a `Source` like any other.
 - jax's `device_put` and the drop-in's framework conversions take arrays that a transfer filled.
-- `tree/filling.py` assigns to a caller's strided numpy array from a filled one, since a target
-  takes only C order.
 - `compat.deserialize` slices its argument into the bytearrays that safetensors' API promises.
 - `storage/atomic.py` copies a finished file on a mount that cannot rename, `storage/archive.py`
   inflates a zip member into a temporary file, and a forked `Writer` copies its spool. These copy

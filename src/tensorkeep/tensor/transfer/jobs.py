@@ -164,7 +164,9 @@ class Cutter:
             self._add(whole, cost, tensor.needs)
             return
         nodes = list(boxed(tensor))
-        limit = max(spec.size * CHUNK_BYTES // cost, *[node.least_box() for node in nodes])
+        # A larger input's least box stands for fewer of this tensor's elements.
+        least = [node.least_box() * spec.size // max(spec.size, node.spec.size) for node in nodes]
+        limit = max(spec.size * CHUNK_BYTES // cost, *least)
         first, skip = len(self.jobs), 0
         for box in boxes(spec.shape, limit, packing.group(spec.element) if bits < 8 else 1):
             size = int(np.prod(list(map(len, box)))) * bits // 8

@@ -1,0 +1,54 @@
+"""What `inspect` shows of a delta."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorkeep.cli.terminal import SEE_JSON, json_values, say, say_json, say_some, say_table
+from tensorkeep.display.outline import counted, human_size
+from tensorkeep.errors import quoted
+from tensorkeep.read.delta import Delta
+from tensorkeep.transform.choice import compiled
+
+
+def show(delta: Delta, patterns: list[str], as_json: bool) -> None:
+    record, nesting = delta.record, delta.contents.nesting
+    wanted = list(map(compiled, patterns or [""]))
+    tensors: dict[str, dict[str, Any]] = {
+        name: {
+            "dtype": spec.element.code,
+            "shape": list(spec.shape),
+            "nbytes": spec.nbytes,
+            "state": _state(delta, name),
+            "delta_nbytes": delta.size_of(name),
+        }
+        for name, spec in record.tensors.items()
+        if any(pattern.search(name) for pattern in wanted)
+    }
+    plain = nesting.plain_values() if nesting else {}
+    if as_json:
+        fields = {"metadata": record.metadata, "aliases": record.aliases, "tensors": tensors}
+        values = {"values": json_values(plain)} if plain else {}
+        say_json({"delta": True, **fields, "dropped": record.dropped, **values})
+        return
+    rows = [["name", "dtype", "shape", "state", "size in the delta"]]
+    for name, own in tensors.items():
+        size = human_size(own["delta_nbytes"])
+        rows.append([name, own["dtype"], str(own["shape"]), own["state"], size])
+    say_table(rows, [4])
+    say()
+    say_some([f"alias: {name} -> {target}" for name, target in record.aliases.items()], SEE_JSON)
+    say_some([f"dropped: {name}" for name in record.dropped], SEE_JSON)
+    say_some([f"metadata: {key} = {text[:200]}" for key, text in record.metadata.items()], SEE_JSON)
+    say_some([f"value: {name} = {quoted(value, 100)}" for name, value in plain.items()], SEE_JSON)
+    held, full = (sum([own[k] for own in tensors.values()]) for k in ("delta_nbytes", "nbytes"))
+    say(
+        f"A delta: {human_size(held)} of changes, for {counted(len(tensors), 'tensor')} of "
+        f"{human_size(full)}"
+    )
+
+
+def _state(delta: Delta, name: str) -> str:
+    if not delta.size_of(name):
+        return "unchanged"
+    return "changed" if delta.steps[name][1].needs_base else "whole"

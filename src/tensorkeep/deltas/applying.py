@@ -1,0 +1,206 @@
+"""`apply_delta`."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Hashable, Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensorkeep import frameworks, threads
+from tensorkeep.checkpoint import is_checkpoint
+from tensorkeep.errors import listed, quoted, warn
+from tensorkeep.format.dtypes import U8, Spec
+from tensorkeep.produced import as_tensor
+from tensorkeep.read.delta import Delta, open_delta
+from tensorkeep.read.opener import Openable, SourceOptions
+from tensorkeep.storage.files import FileObject
+from tensorkeep.tensor import loading
+from tensorkeep.tensor.base import Tensor
+from tensorkeep.tensor.derived import Guarded
+from tensorkeep.tensor.overlap import overlapping
+from tensorkeep.tensor.stored import Stored
+from tensorkeep.tensor.table import Table
+from tensorkeep.tensor.transfer import Target, check, required_checksums, transfer
+from tensorkeep.tree.filling import can_be_filled, check_has_room
+from tensorkeep.tree.identities import unwrapped
+from tensorkeep.tree.matching import identity
+from tensorkeep.tree.nodes import is_module, is_tensor
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_REBUILD = (
+    "Open the full checkpoint, adapt it with tensorkeep.adapters.delta, and load that into a "
+    "model that fits it."
+)
+
+
+def apply_delta(target: Any, source: Openable, **open_options: Unpack[SourceOptions]) -> None:
+    """Change a live model's tensors, where they lie, by a delta that `save_delta` wrote.
+
+    Every block is checked first, so a failure changes nothing. Applying a delta twice is harmless.
+    If the second pass is interrupted, some values are old and some new: apply the same delta again.
+    Nothing else may use the tensors meanwhile.
+
+    Parameters
+    ----------
+    target : torch module or mapping
+        A mapping's values are writable numpy arrays, or torch or cupy tensors on any device. Names
+        match with or without the `module.` and `_orig_mod.` of DDP and `torch.compile`.
+    source : path, URL, bytes or file object
+        The delta. One from a store is fetched once, into a temporary file.
+    **open_options
+        These options of `open`: `storage_options`, `stem`, `variant` and `threads`.
+
+    Raises
+    ------
+    ChecksumError
+        If the target is not the delta's base, as after a skipped step, or the delta is damaged.
+    FormatError
+        If the source is not a delta, or is cut short.
+    ValueError
+        If the delta has other names, dtypes or shapes than the target, or unties its tensors.
+    TypeError
+        If a tensor cannot be changed in place.
+
+    Notes
+    -----
+    A tree's plain values are not applied, and a warning names them.
+
+    Examples
+    --------
+    >>> state = {"w": np.zeros(3)}
+    >>> _ = tk.save_delta({"w": np.arange(3.0)}, "step.safetensors", base=state)
+    >>> tk.apply_delta(state, "step.safetensors")
+    >>> state["w"].tolist()
+    [0.0, 1.0, 2.0]
+    """
+    values = _tensors_of(target)
+    with threads.capped(open_options.get("threads")), ExitStack() as stack:
+        delta = open_delta(source, {"mode": "copy", **open_options})
+        pairs = _matched(values, delta)
+        olds = {name: as_tensor(value, name) for name, (_, value) in pairs.items()}
+        _check_fit(olds, {name: own for name, (own, _) in pairs.items()}, delta)
+        delta.changes = _at_hand(delta.changes, stack)
+        checked = {name: delta.tensor(own, olds[name]) for name, (own, _) in pairs.items()}
+        transfer(Table.of_tensors(checked), _Scratch())
+        nesting = delta.contents.nesting
+        if nesting and (plain := nesting.plain_values()):
+            warn(
+                f"apply_delta changes only tensors, and leaves the plain values {listed(plain, 8)} "
+                "out. To get those too, adapt the full checkpoint with tensorkeep.adapters.delta."
+            )
+        work = [
+            (delta.tensor(own, olds[name], checks=False), value)
+            for name, (own, value) in pairs.items()
+            if delta.size_of(own)
+        ]
+        _fill(work)
+
+
+class _Scratch(Target):
+    packs = False  # an odd number of F4 values fills no whole bytes
+
+
+def _tensors_of(target: Any) -> dict[str, Any]:
+    state = target.state_dict() if is_module(target) else target
+    if not isinstance(state, Mapping) or is_checkpoint(state):
+        raise TypeError(
+            "The target comes first, and is a torch module or a mapping of tensors, not a "
+            f"{type(target).__name__}. For a Checkpoint, use tensorkeep.adapters.delta."
+        )
+    values = {name: value for name, value in state.items() if is_tensor(value)}
+    for name, value in values.items():
+        if not can_be_filled(value):
+            raise TypeError(
+                f"Tensor {quoted(name)} is read-only, or of a kind that cannot change. Load it "
+                "with mode='copy', or adapt the full checkpoint with tensorkeep.adapters.delta."
+            )
+        if getattr(frameworks.owner_of(value), "name", "") == "torch":
+            as_tensor(value, name)  # refuses those with no plain values of their own
+            check_has_room(value, name)
+    if is_module(target):
+        owned = {own.untyped_storage()._cdata for own in [*target.parameters(), *target.buffers()]}
+        for name, value in values.items():
+            if not hasattr(value, "untyped_storage") or value.untyped_storage()._cdata not in owned:
+                raise TypeError(
+                    f"The module's state_dict gives {quoted(name)} as a copy, so a change to it "
+                    "would be lost. Apply the delta to the state dict, and load_state_dict that."
+                )
+    return values
+
+
+def _matched(values: dict[str, Any], delta: Delta) -> dict[str, tuple[str, Any]]:
+    """For one name of each of the target's tensors: the delta's stored name, and the tensor."""
+    stored = {name: name for name in delta.record.tensors} | delta.record.aliases
+    keys = {name: name for name in [*values, *stored]}
+    if stored.keys() - values.keys() and all(
+        len(set(map(unwrapped, side))) == len(side) for side in (values, stored)
+    ):
+        keys = {name: unwrapped(name) for name in keys}
+    by_key = {keys[name]: own for name, own in stored.items()}
+    ties: dict[Hashable, list[str]] = {}
+    for name, value in values.items():
+        ties.setdefault(identity(value) if 0 not in value.shape else name, []).append(name)
+    pairs, extra = {}, []
+    for names in ties.values():
+        given = [by_key[keys[name]] for name in names if keys[name] in by_key]
+        if not given:
+            extra += names
+        elif len({delta.steps[own][1].crcs.tobytes() for own in given}) > 1:
+            raise ValueError(
+                f"The target ties {listed(names, 5)}, and the delta {delta.label} gives them "
+                f"different values. {_REBUILD}"
+            )
+        else:
+            pairs[names[0]] = given[0], values[names[0]]
+    present = {keys[name] for name in values}
+    missing = [name for name in stored if keys[name] not in present]
+    if missing or extra:
+        raise ValueError(
+            f"The delta {delta.label} has other names than the target. Only in the delta: "
+            f"{listed(missing, 5)}. Only in the target: {listed(extra, 5)}. {_REBUILD}"
+        )
+    return pairs
+
+
+def _check_fit(olds: dict[str, Tensor], stored: dict[str, str], delta: Delta) -> None:
+    for name, old in olds.items():
+        if str(old.spec) != str(spec := delta.record.tensors[stored[name]]):
+            raise ValueError(
+                f"Tensor {quoted(name)} is {old.spec}, and {spec} in the delta {delta.label}. "
+                + _REBUILD
+            )
+    if pair := overlapping(olds):
+        raise ValueError(
+            f"The tensors {listed(pair)} overlap in memory, so a change to one could undo the "
+            f"other's. {_REBUILD}"
+        )
+
+
+def _at_hand(changes: Tensor, stack: ExitStack) -> Tensor:
+    """The changes, verified, where a second read costs little and needs no network."""
+    changes = Guarded(changes, False, True)
+    if not changes.needs & (threads.DISTANT | threads.IN_ORDER):
+        check(required_checksums(changes))
+        return changes
+    spool = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    loading.stream(changes, lambda data: spool.write(data.data))
+    return Stored(FileObject(spool, "copy"), 0, Spec(U8, changes.shape))
+
+
+def _fill(work: list[tuple[Tensor, Any]]) -> None:
+    """Each block is read from a tensor and written back, and in main memory it never moves."""
+    groups: dict[Any, list[tuple[Tensor, Any]]] = {}
+    for tensor, value in work:
+        groups.setdefault(frameworks.owner_of(value), []).append((tensor, value))
+    for framework, own in groups.items():
+        table = Table.of_tensors({str(i): tensor for i, (tensor, _) in enumerate(own)})
+        values = [value for _, value in own]
+        if framework:
+            framework.fill(table, values)
+        else:
+            transfer(table, loading.IntoAnyArrays(list(map(np.asarray, values))))

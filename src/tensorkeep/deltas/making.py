@@ -1,0 +1,235 @@
+"""`save_delta`."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import threading
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import IO, TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensorkeep import threads
+from tensorkeep.checkpoint import Checkpoint, contents_of, delivery_of, is_checkpoint
+from tensorkeep.errors import advice
+from tensorkeep.format import changes, dtypes, index, records
+from tensorkeep.format.delta_record import BLOCKS, CHANGES, Box, Grid, Record
+from tensorkeep.format.dtypes import U8, Array, Spec
+from tensorkeep.read.opener import open
+from tensorkeep.storage.files import FileObject, LocalFile
+from tensorkeep.storage.local import LocalPath
+from tensorkeep.storage.locating import resolved
+from tensorkeep.storage.location import Location
+from tensorkeep.storage.sinks import FileSink
+from tensorkeep.storage.source import Source, Window
+from tensorkeep.tensor.base import Reindex, Tensor, graph_of
+from tensorkeep.tensor.derived import Computed, Operation, Tiled
+from tensorkeep.tensor.loading import IntoArrays
+from tensorkeep.tensor.stored import InMemory, Stored
+from tensorkeep.tensor.table import Table
+from tensorkeep.tensor.transfer import Meter, Progress, transfer
+from tensorkeep.tree.nodes import is_tensor
+from tensorkeep.tree.taking import taken_apart
+from tensorkeep.write.intake import take_in
+from tensorkeep.write.plan import SavePlan, Shard, cut_shards, lay_out, plan
+from tensorkeep.write.prepared import write
+from tensorkeep.write.result import SaveResult
+from tensorkeep.write.settings import Destination, SaveOptions, Settings, checked
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def save_delta(
+    tensors: Any, dest: Destination, *, base: Any, **save_options: Unpack[SaveOptions]
+) -> SaveResult:
+    """Save only what has changed since another checkpoint.
+
+    With its base, the delta gives the new checkpoint bit for bit: names, dtypes, shapes, values,
+    ties, metadata and tree. `adapters.delta` applies it to a Checkpoint, and `apply_delta` to a
+    live model. The changes wait in a temporary file, beside `dest` if that is local.
+
+    Parameters
+    ----------
+    tensors : source or tree
+        The new state: anything that `open` or `save_tree` takes, such as a module's `state_dict()`.
+    dest : path, URL or binary file object
+        As for `save`.
+    base : source or tree
+        The old state, which whoever applies the delta has. If it is live, it must be a copy that
+        training has not changed.
+    **save_options
+        The options of `save`, except `executor` and `group`. `metadata` and `dedup` describe the
+        new checkpoint, where "views" counts as "tied". A delta always has checksums, and
+        `checksums=True` checks those of both sides as well. `progress` counts the bytes that are
+        compared. `storage_options` are for `dest`: give a remote side its own with `open`.
+
+    Returns
+    -------
+    SaveResult
+        The files that were written, and the new checkpoint's aliases.
+
+    Raises
+    ------
+    ValueError
+        If `dest` is a file that `base` reads, or an option is wrong.
+
+    Examples
+    --------
+    >>> old = {"w": np.zeros(100_000, "float32")}
+    >>> new = {"w": old["w"].copy()}
+    >>> new["w"][7] = 1
+    >>> tk.save_delta(new, "step.safetensors", base=old).nbytes < 1000
+    True
+    """
+    if save_options.get("executor") is not None or save_options.get("group") is not None:
+        raise ValueError(
+            "One process makes a delta, so pass no executor or group. With DTensors, give one rank "
+            "the full state dict, or make the delta from two saved checkpoints."
+        )
+    target, settings = checked(dest, save_options)
+    return save_changes(_side(tensors), _side(base), target, settings)
+
+
+def _side(value: Any) -> Any:
+    """A Checkpoint, or else a mapping that `save` takes."""
+    if is_checkpoint(value) or (isinstance(value, Mapping) and _is_flat(value)):
+        return value
+    is_file = isinstance(value, (str, os.PathLike, bytes, bytearray, memoryview))
+    return open(value) if is_file or hasattr(value, "read") else taken_apart(value)
+
+
+def _is_flat(values: Mapping[Any, Any]) -> bool:
+    return all(isinstance(name, str) and is_tensor(values[name]) for name in values)
+
+
+def save_changes(
+    new: Any, base: Any, target: Location | FileSink, settings: Settings
+) -> SaveResult:
+    if settings.checksums:
+        new, base = (
+            open(side, verify=True) if is_checkpoint(side) else side for side in (new, base)
+        )
+    old = contents_of(base).table if isinstance(base, Checkpoint) else take_in(base)
+    if isinstance(target, Location):
+        _refuse_base(old, target, settings)
+    dedup: Any = "none" if settings.dedup == "none" else "tied"
+    [file], aliases = plan(new, settings._replace(shard_size=None, dedup=dedup))
+    fields = file.metadata or {}
+    record = Record(
+        dict(zip(file.table, file.table.specs, strict=True)),
+        aliases,
+        [name for name in old if name not in file.table and name not in aliases],
+        {key: text for key, text in fields.items() if not key.startswith(records.PREFIX)},
+    )
+    own = {records.DELTA: record.encode()} | {k: fields[k] for k in fields.keys() & {records.TREE}}
+    settings = settings._replace(threads=settings.threads or delivery_of(new).threads)
+    folder = target.parent().path if isinstance(target, LocalPath) else ""
+    with tempfile.TemporaryFile(dir=folder if os.path.isdir(folder) else None) as spool:
+        with threads.capped(settings.threads):
+            blocks, data = _compare(file.table, old, _Spool(spool), settings.progress)
+        files = _lay_out(blocks, data, own, settings.shard_size).files
+        return write(SavePlan(files, aliases), target, settings._replace(progress=None))
+
+
+def _refuse_base(base: Table, target: Location, settings: Settings) -> None:
+    tensors = [entry.tensor for entry in base.values()]
+    sources = {node.source for node in graph_of(*tensors) if isinstance(node, Stored)}
+    place, naming = resolved(target), index.Naming.checked(settings.stem, settings.variant)
+    for source in sources:
+        for name in _names_of(source):
+            folder, leaf = os.path.split(name)
+            if name == place or (folder == place and naming.owns(leaf)):
+                raise ValueError(
+                    f"The delta would replace {source.label}, which its base is read from, and "
+                    f"nothing could then apply it. Give {advice('dest', 'DEST')} another name."
+                )
+
+
+def _names_of(source: Source) -> list[str]:
+    """A file may be a link, as in the Hub's cache. Both it and its target are needed."""
+    while isinstance(source, Window):
+        source = source.whole
+    if not isinstance(source, LocalFile):
+        return [source.label]
+    folder, leaf = os.path.split(source.path)
+    return [os.path.realpath(source.path), os.path.join(os.path.realpath(folder), leaf)]
+
+
+class _Spool:
+    """A file that takes blocks from any thread, in any order."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+        self._lock = threading.Lock()
+
+    def add(self, data: bytes) -> tuple[int, int]:
+        with self._lock:
+            start = self.file.tell()
+            return start, self.file.write(data)
+
+
+class _Comparison(Operation):
+    """From a new tensor, and the old one if it is alike, to the CRC of each block.
+
+    On the way it spools each block's changes. As a `Computed` tensor it gets the threads,
+    prefetching, checksums and care for callers' functions that every transfer has.
+    """
+
+    elementwise = False
+
+    def __init__(self, spec: Spec, sides: int, spool: _Spool) -> None:
+        self._element, self._sides, self._spool = spec.element, sides, spool
+        self.grid = Grid(spec.shape)
+        self.places = [(0, 0)] * self.grid.count  # each block's start and size in the spool
+
+    def regions(self, box: Box) -> Sequence[Iterable[range]]:
+        return [self.grid.values_of(box)] * self._sides
+
+    def compute(self, out: Array, box: Box, *sides: Array) -> None:
+        for i, (number, block) in enumerate(self.grid.each(box)):
+            new, *old = (changes.bits_of(side[block], self._element) for side in sides)
+            if data := changes.encode(new, old[0] if old else None, self._element):
+                self.places[number] = self._spool.add(data)
+            out.flat[i] = zlib.crc32(new.data)
+
+
+def _compare(
+    new: Table, old: Table, spool: _Spool, progress: Progress | None
+) -> tuple[Array, Tensor]:
+    """The table of blocks, and all their bytes in order."""
+    comparisons, tensors = [], {}
+    for name, (tensor, _) in new.items():
+        sides = [tensor]
+        if name in old and str(old[name].tensor.spec) == str(tensor.spec):
+            sides.append(old[name].tensor)
+        comparisons.append(own := _Comparison(tensor.spec, len(sides), spool))
+        tensors[name] = Computed(own, sides, Spec(dtypes.BY_CODE["U32"], own.grid.counts))
+    table, total = Table.of_tensors(tensors), new.nbytes
+    crcs = [np.empty(spec.size, np.uint32) for spec in table.specs]
+
+    def report(done: int, of: int) -> None:
+        assert progress
+        progress(total * done // (of or 1), total)
+
+    transfer(table, IntoArrays(crcs), Meter(progress and report, table.nbytes))
+    places = [place for own in comparisons for place in own.places]
+    blocks = np.empty((len(places), 2), np.uint32)
+    blocks[:, 0] = np.concatenate(crcs) if crcs else 0
+    blocks[:, 1] = [size for _, size in places]
+    source = FileObject(spool.file, "copy")
+    parts = [Stored(source, start, Spec(U8, (size,))) for start, size in places if size]
+    return blocks, Tiled.joining(parts, 0) if parts else Stored(source, 0, Spec(U8, (0,)))
+
+
+def _lay_out(blocks: Array, data: Tensor, own: dict[str, str], shard_size: int | None) -> SavePlan:
+    tensors: dict[str, Tensor] = {BLOCKS: InMemory(blocks, BLOCKS)}
+    size = max(1, data.spec.size)
+    for i, start in enumerate(range(0, size, step := shard_size or size)):
+        part = Reindex.of(data.shape, {0: slice(start, start + step)})
+        tensors[CHANGES.format(i)] = data.reindex(part)
+    table = Table.of_tensors(tensors)
+    parts = cut_shards(table, shard_size) if shard_size else [table]
+    return lay_out([Shard(part, {} if i else own, True) for i, part in enumerate(parts)], {})

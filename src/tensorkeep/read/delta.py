@@ -1,0 +1,112 @@
+"""Opens a delta, and applies it lazily to a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tensorkeep.errors import ChecksumError, FormatError, advice, listed, quoted
+from tensorkeep.format import changes, delta_record
+from tensorkeep.format.delta_record import BLOCKS, CHANGES, Grid, damaged
+from tensorkeep.format.dtypes import U8, Array, Spec
+from tensorkeep.read.opener import IsDeltaError, Openable, open_contents
+from tensorkeep.tensor import loading
+from tensorkeep.tensor.base import Reindex, Tensor, readable
+from tensorkeep.tensor.contents import Contents, Origin
+from tensorkeep.tensor.derived import Guarded, Tiled
+from tensorkeep.tensor.patched import ANOTHER_BASE, Step, patched
+from tensorkeep.tensor.table import Table
+
+
+def open_delta(source: Openable, options: Any) -> Delta:
+    try:
+        contents = open_contents(source, **options)
+    except IsDeltaError as found:
+        return Delta(found.contents.guarded(False, bool(options.get("verify"))), found.label)
+    raise FormatError(
+        f"{contents.file.label if contents.file else 'The source'} is a whole checkpoint, and not "
+        "a delta. " + advice("Open it with tensorkeep.open or load_into.", "Pass it as the source.")
+    )
+
+
+class Delta:
+    """An open delta. Its record and its table of blocks have been read and checked."""
+
+    def __init__(self, contents: Contents, label: str) -> None:
+        assert contents.delta
+        self.contents, self.label = contents, label
+        self.record = delta_record.decode(contents.delta, label)
+        table = contents.table
+        names = [CHANGES.format(i) for i in range(max(1, len(table) - 1))]
+        if {BLOCKS, *names} != table.keys():
+            raise damaged(label, "lacks some of its tensors, as one shard of several would")
+        parts = [table[name].tensor for name in names]
+        if any(part.spec.element is not U8 or len(part.shape) != 1 for part in parts):
+            raise damaged(label, "has changes that are not bytes")
+        self.changes = parts[0] if len(parts) == 1 else Tiled.joining(parts, 0)
+        self.steps = dict(self._steps(table[BLOCKS].tensor))
+
+    def _steps(self, blocks: Tensor) -> Iterator[tuple[str, tuple[int, Step]]]:
+        """For each tensor, where its changes start, and its step."""
+        grids = {name: Grid(spec.shape) for name, spec in self.record.tensors.items()}
+        if str(blocks.spec) != f"U32 {[sum([grid.count for grid in grids.values()]), 2]}":
+            raise damaged(self.label, "has a table of blocks that does not fit its tensors")
+        crcs, sizes = np.array(loading.read(Guarded(blocks, False, True))).T
+        edges = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+        if edges[-1] != self.changes.spec.size:
+            raise damaged(self.label, "has a table of blocks that does not fit its changes")
+        first = 0
+        for name, grid in grids.items():
+            stop, whole = first + grid.count, _whole_sizes(grid, self.record.tensors[name])
+            if (sizes[first:stop] > whole).any():
+                raise damaged(self.label, f"has too large a block in tensor {quoted(name)}")
+            needs_base = bool((sizes[first:stop] < whole).any())
+            own = edges[first : stop + 1] - edges[first]
+            yield name, (int(edges[first]), Step(self.label, crcs[first:stop], own, needs_base))
+            first = stop
+
+    def size_of(self, name: str) -> int:
+        """The bytes that it holds for a tensor. They are none if that has not changed."""
+        return int(self.steps[name][1].edges[-1])
+
+    def tensor(self, name: str, base: Tensor | None, checks: bool = True) -> Tensor:
+        spec, (start, step) = self.record.tensors[name], self.steps[name]
+        if step.needs_base and (base is None or str(readable(base).spec) != str(spec)):
+            raise ChecksumError(
+                f"The delta {self.label} needs the tensor {quoted(name)} as {spec}, and the base "
+                f"has {base.spec if base else 'none'}. {ANOTHER_BASE}"
+            )
+        data = self.changes.reindex(Reindex.box([range(start, start + self.size_of(name))]))
+        return patched(name, spec, base, step, data, checks)
+
+    def applied_to(self, base: Contents) -> Contents:
+        old, record = base.table, self.record
+        known = {*record.names(), *record.dropped}
+        if extra := [name for name in old if name not in known]:
+            raise ChecksumError(
+                f"The delta {self.label} knows nothing of the base's tensors {listed(extra, 5)}. "
+                f"{ANOTHER_BASE}"
+            )
+        tensors = {n: self.tensor(n, old[n].tensor if n in old else None) for n in record.tensors}
+        tensors |= {name: tensors[target] for name, target in record.aliases.items()}
+        origin = Origin(_applied_again, (self.label,), [base, self.contents])
+        table = Table.of_tensors(tensors)
+        return Contents(table, record.metadata, origin, self.contents.nesting, base.file)
+
+
+def _applied_again(base: Contents, delta: Contents, label: str) -> Contents:
+    return Delta(delta, label).applied_to(base)
+
+
+def _whole_sizes(grid: Grid, spec: Spec) -> Array:
+    """The size of each block if it were whole. Only the last along the cut axis is smaller."""
+    full = changes.whole_size(prod(grid.block), spec.element)
+    if grid.count < 2:
+        return np.full(grid.count, full)
+    last = grid.values_of(tuple([range(count - 1, count) for count in grid.counts]))
+    sizes = np.full((grid.count // (run := [n for n in grid.counts if n > 1][-1]), run), full)
+    sizes[:, -1] = changes.whole_size(prod(map(len, last)), spec.element)
+    return sizes.reshape(-1)
