@@ -83,8 +83,9 @@ def with_manager(case, model, source, dest, options):
 def with_delta(case, model, source, dest, options):
     """The options go to the delta. A plain save of the result must then keep what they said."""
     base = {name: array.copy() for name, array in model.arrays.items()} | {"gone": np.ones(2)}
-    base["net.layers.0.x"].reshape(-1)[::9] = 77
-    del base["net.scalar"]
+    for array in base.values():
+        array.reshape(-1)[1::9] = 77
+    del base[min(base.keys() - {"gone"})]
     place = f"{dest}-delta"
     tk.save_delta(source, place, base=base, **options)
     assert tk.verify(place).ok and bool(model.progress) == case.progress
