@@ -23,11 +23,12 @@ from torch.distributed.fsdp import fully_shard
 import tensorkeep as tk
 
 OPEN = """
-import pickle, resource, sys, time
+import pickle, sys, time
 import %s
 start = time.perf_counter()
 result = %s
-print(time.perf_counter() - start, resource.getrusage(0).ru_maxrss >> 10, flush=True)
+seconds = time.perf_counter() - start
+print(seconds, int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10)
 """
 
 

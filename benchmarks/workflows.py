@@ -120,6 +120,11 @@ def sparse():
         parts |= {{f"{{name}}.places": places.int(), f"{{name}}.values": value.view(-1)[places]}}
     reference_torch.save_file(parts, out)
 """
+# The usual cuts for tensor parallelism.
+THIRD = """
+url = f"{host}/model"
+axes = {"embed_tokens|(q|k|v|gate|up)_proj": 0, "(o|down)_proj": 1}
+"""
 DATA = {
     "step": STEP,
     "remote": BIG.replace("256", "64") + "tk.save(tensors, path, max_shard_size='64MiB')",
@@ -158,6 +163,14 @@ CASES = {
         "tk.load('s3://remote/model.safetensors.index.json', framework='torch')",
         "streamed()",
         setup=SERVED + S3,
+    ),
+    "partition": Case(
+        "One rank's third of SmolLM2-135M, by HTTP",
+        "our load of it all",
+        "model",
+        "tk.load(tk.open(url).partition(1, 3, axes))",
+        "tk.load(url)",
+        setup=SERVED + THIRD,
     ),
     "load-into": Case(
         "Fill a live 1 GiB module",

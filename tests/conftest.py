@@ -7,6 +7,7 @@ another system. TENSORKEEP_TESTS=core does the same without the tests that use a
 
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,7 +34,7 @@ LIBRARIES = {
     "tqdm": "tqdm",
     **{name: name for name in ("accelerate", "aiohttp", "dill", "gcsfs", "gguf", "h5py", "mypy")},
     **{name: name for name in ("auto_round", "bitsandbytes", "compressed_tensors", "diffusers")},
-    **{name: name for name in ("adlfs", "lightning", "peft")},
+    **{name: name for name in ("adlfs", "lightning", "peft", "urllib3")},
     "mlx": "mlx.core",
 }
 NEEDS = {"reference_torch": "torch", "framework": "tensorflow"}
@@ -101,6 +102,15 @@ def burn_samples():
     folder = Path(__file__).parents[2] / "shared" / "samples" / "burn"
     if not folder.is_dir():
         pytest.skip("the burn project's sample files are not beside this checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def extras(adlfs):
+    """The folder that .ci/extras fills."""
+    folder = Path(sys.prefix, "extras")
+    if not folder.is_dir():
+        pytest.skip("run .ci/extras on this virtual environment")
     return folder
 
 

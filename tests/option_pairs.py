@@ -124,6 +124,11 @@ def split(source, model):
     return source.split(A, {"net.q": 3, "net.k": 5}, axis=1)
 
 
+def partition(source, model):
+    model.arrays[A] = model.arrays[A][:, 3:6].copy()
+    return source.partition(1, 3, {r"a\.weight": 1})
+
+
 def map_and_split(source, model):
     return split(mapped(source, model), model)
 
@@ -180,7 +185,7 @@ TRANSFORMS = {
     function.__name__: function
     for function in (
         *(select, rename, renumber, tie, cast, transpose, mapped, split, map_and_split, concat),
-        *(dequantize, lora, layout, merge, combine, combine_whole, delta),
+        *(dequantize, lora, layout, merge, combine, combine_whole, delta, partition),
     )
 }
 OPTIONS = {

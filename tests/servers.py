@@ -31,6 +31,8 @@ class Handler(BaseHTTPRequestHandler):
         for key, value in {**length, **(headers or {})}.items():
             self.send_header(key, str(value))
         self.end_headers()
+        if self.stalls:
+            self.server.ended.wait()
         if self.drops:
             body, self.close_connection = body[: len(body) // 2], True
         self.wfile.write(b"" if self.command == "HEAD" else body)
@@ -42,6 +44,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, data, headers)
         start = int(asked[1]) + self.server.shift
         part = data[start : int(asked[2]) + 1 + self.server.shift]
+        part = part[: self.server.longest]
         where = f"bytes {start}-{start + len(part) - 1}/{len(data)}"
         where = where if self.server.tells_total else where.partition("/")[0] + "/*"
         self.server.sent += len(part)
@@ -59,7 +62,11 @@ class Handler(BaseHTTPRequestHandler):
             server.busy -= 1
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.query = {key: values[0] for key, values in parse_qs(url.query).items()}
-        self.drops = fault == "drop"
+        self.drops, self.stalls = fault == "drop", fault == "stall"
+        server.headers.append(self.headers)
+        if fault == "silence":
+            server.ended.wait()
+            return
         self.reply(fault) if isinstance(fault, int) else self.answer(url.path, server.files)
 
     do_HEAD = do_POST = do_PUT = do_DELETE = do_GET
@@ -103,7 +110,12 @@ class Hub(Handler):
             ]
             return self.reply(200, rows) if rows or not rest else self.missing()
         if kind == "resolve" and rest in files:
-            return self.ranged(files[rest], {"ETag": f'"{self.described(rest)["oid"]}"'})
+            tag = f'"{self.described(rest)["oid"]}"'
+            if self.server.storage:
+                self.server.storage.files[tag[1:-1]] = files[rest]
+                place = f"{self.server.storage.url}/{tag[1:-1]}?sig=1"
+                return self.reply(302, headers={"Location": place, "X-Linked-ETag": tag})
+            return self.ranged(files[rest], {"ETag": tag})
         if kind == "preupload":
             how = {"uploadMode": "regular", "shouldIgnore": False}
             return self.reply(
@@ -137,12 +149,20 @@ class Google(Handler):
     def answer(self, path, files):
         parts = list(map(unquote, path.split("/")))
         name = parts[-1]
+        if parts[1] == "b":
+            return self.in_parts("/".join(parts[2:]), files)
+        if parts[-2:] == ["b", "b"]:
+            return self.reply(200, {"name": "b"})
         if self.query.get("uploadType") == "resumable":
             place = f"{self.server.url}/put/{quote(json.loads(self.body)['name'], safe='')}"
             return self.reply(200, {}, {"Location": place})
         if parts[1] == "put" or "rewriteTo" in parts:
+            so_far = self.server.parts.pop(name, b"") + self.body
+            if self.headers.get("Content-Range", "").endswith("/*"):
+                self.server.parts[name] = so_far
+                return self.reply(308, headers={"Range": f"bytes=0-{len(so_far) - 1}"})
             files[name] = (
-                self.body if parts[1] == "put" else files[parts[parts.index("rewriteTo") - 1]]
+                so_far if parts[1] == "put" else files[parts[parts.index("rewriteTo") - 1]]
             )
             return self.reply(200, self.described(name) | {"done": True})
         if name == "o":
@@ -165,15 +185,36 @@ class Google(Handler):
             else self.reply(200, self.described(name))
         )
 
+    def in_parts(self, name, files):
+        """The XML API's multipart upload."""
+        parts, space = self.server.parts, 'xmlns="http://s3.amazonaws.com/doc/2006-03-01/"'
+        if not self.server.has_parts:
+            return self.reply(400)
+        if "uploadId" not in self.query:
+            return self.reply(200, f"<Result {space}><UploadId>7</UploadId></Result>".encode())
+        if self.command == "PUT":
+            digest = hashlib.md5(self.body)
+            assert base64.b64decode(self.headers["Content-MD5"]) == digest.digest()
+            parts[self.query["partNumber"], digest.hexdigest()] = self.body
+            return self.reply(200, headers={"ETag": digest.hexdigest()})
+        listed = re.findall(r"Number>(\d+)<.*?<ETag>(\w+)", self.body.decode())
+        if listed:
+            files[name] = b"".join(parts[part] for part in listed)
+        parts.clear()
+        return self.reply(200, b"<CompleteMultipartUploadResult/>")
+
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 64
     tells_total = tells_length = True
+    longest = None  # the most bytes of one answer
+    storage = None  # the server that it redirects downloads to
+    has_parts = True
     shift = 0  # it answers with a range this far from the one that was asked for
     serves_ranges, validator, delay, always = True, "ETag", 0, None
 
     def reset(self):
-        self.log, self.faults = [], []
+        self.log, self.faults, self.headers = [], [], []
         self.sent = self.wholes = self.busy = self.most_busy = 0
 
     def handle_error(self, request, address):
@@ -183,11 +224,13 @@ class Server(ThreadingHTTPServer):
 @contextmanager
 def serving(handler):
     with Server(("127.0.0.1", 0), handler) as server:
-        server.files, server.lock = {}, threading.Lock()
+        server.files, server.lock, server.ended = {}, threading.Lock(), threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
+        server.parts = {}
         server.reset()
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server
         finally:
+            server.ended.set()
             server.shutdown()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeGuard, TypeVar, cast
 
@@ -14,6 +15,7 @@ from tensorkeep.tensor.base import Tensor, readable
 from tensorkeep.tensor.contents import Contents
 from tensorkeep.tensor.slicing import indexed, reshaped
 from tensorkeep.tensor.table import Table, TensorInfo, entry_of
+from tensorkeep.tensor.transfer import Progress, reporting
 from tensorkeep.transform import names as naming
 from tensorkeep.transform import shapes, values
 from tensorkeep.transform.choice import (
@@ -45,7 +47,10 @@ class Delivery(NamedTuple):
             return loading.read(tensor)
         return self.load(Table.of_tensors({name: tensor}))[name]
 
-    def load(self, table: Table) -> dict[str, Any]:
+    def load(self, table: Table, progress: Progress | None = None) -> dict[str, Any]:
+        if progress is not None:
+            with reporting(progress, lambda: table.without(table.aliases()).nbytes):
+                return self.load(table)
         if self is _PLAIN:
             return loading.load(table)
         with threads.capped(self.threads):
@@ -559,6 +564,42 @@ class Checkpoint(Mapping[str, T]):
         parts = dict(into) if isinstance(into, Mapping) else _names(into)
         return self._then(shapes.split, name, parts, axis)
 
+    def partition(self, rank: int, world: int, axes: Mapping[Any, int | None]) -> Checkpoint[T]:
+        """Keep one rank's part of each tensor, for tensor parallelism.
+
+        Tensors are cut as `torch.chunk` cuts them, and a rank past the last chunk gets an empty
+        part. One `load` of the result fetches all the parts together, and gives contiguous tensors.
+
+        Parameters
+        ----------
+        rank, world : int
+            This rank's number, from 0, and the number of ranks.
+        axes : dict
+            From a pattern to the axis to cut along, or to None for no cut. The first pattern that
+            matches a name counts, and a tensor with no match stays whole. A pattern that matches
+            nothing warns.
+
+        Raises
+        ------
+        ValueError
+            If `rank` is not one of `world`, or a tensor has no such axis.
+
+        Examples
+        --------
+        >>> ckpt = tk.open({"up": np.ones((5, 4)), "down": np.ones((4, 5)), "norm": np.ones(4)})
+        >>> [part.shape for part in tk.load(ckpt.partition(1, 2, {"up": 0, "down": 1})).values()]
+        [(2, 4), (4, 2), (4,)]
+        """
+        if not 0 <= operator.index(rank) < operator.index(world):
+            raise ValueError(f"rank must be from 0 to world - 1, and is {rank} of {world}.")
+        if not isinstance(axes, Mapping):
+            raise TypeError(f"axes is a dict from patterns to axes, not {quoted(axes)}.")
+        rules = [(compiled(pattern), axis) for pattern, axis in axes.items()]
+        for pattern, _ in rules:
+            if not any(map(pattern.search, self._table)):
+                warn_unmatched(pattern, self._table)
+        return self._then(shapes.partition, int(rank), int(world), rules)
+
     def concat(self, names: Iterable[str], into: str, *, axis: int = 0) -> Checkpoint[T]:
         """Replace several tensors by one that joins them along an axis.
 
@@ -623,8 +664,8 @@ def delivery_of(source: object) -> Delivery:
     return source._delivery if is_checkpoint(source) else _PLAIN
 
 
-def load_all(checkpoint: Checkpoint[Any]) -> dict[str, Any]:
-    return checkpoint._delivery.load(contents_of(checkpoint).table)
+def load_all(checkpoint: Checkpoint[Any], progress: Progress | None = None) -> dict[str, Any]:
+    return checkpoint._delivery.load(contents_of(checkpoint).table, progress)
 
 
 def transformed(

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any, Generic, TypeVar
 
-from tensorkeep.errors import quoted
+from tensorkeep.errors import Error, quoted
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -22,10 +23,56 @@ CALLERS_MEMORY = 16  # it lies in memory that such a function could change
 VERIFY = 32  # it must pass a checksum before it is read
 
 _DISK_THREADS = 4
-_DISTANT_THREADS = 16
+_DISTANT_THREADS = 32
 _TICK_SECONDS = 0.1
 
 _cap: ContextVar[int | None] = ContextVar("tensorkeep threads", default=None)
+# The crews that this thread works for, the outermost first.
+_stops: ContextVar[tuple[_Stop, ...]] = ContextVar("tensorkeep stops", default=())
+
+
+class AbandonedError(Error):
+    """Raised in a thread that stops because another has failed. The caller never sees it."""
+
+
+class _Stop:
+    """Is set when a crew's work is no longer wanted, after a failure or Ctrl-C."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self.wakers: set[Callable[[], object]] = set()
+
+    def set(self) -> None:
+        self.is_set = True
+        for wake in self.wakers.copy():
+            wake()
+
+
+def check_wanted() -> None:
+    if any(stop.is_set for stop in _stops.get()):
+        raise AbandonedError
+
+
+@contextmanager
+def waking(wake: Callable[[], object]) -> Iterator[None]:
+    """If this thread's work is given up within the block, another thread calls `wake`."""
+    stops = _stops.get()
+    try:
+        for stop in stops:
+            stop.wakers.add(wake)
+        check_wanted()
+        yield
+    finally:
+        for stop in stops:
+            stop.wakers.discard(wake)
+
+
+def pause(seconds: float) -> None:
+    """Sleep, unless this thread's work is given up."""
+    woken = threading.Event()
+    with waking(woken.set):
+        woken.wait(seconds)
+    check_wanted()
 
 
 def cores() -> int:
@@ -107,6 +154,7 @@ class _Crew(Generic[Task, Result]):
         self._stopped = False
         self._finished: dict[int, tuple[Any, BaseException | None]] = {}
         self._changed = threading.Condition()
+        self._stops = (*_stops.get(), _Stop())
 
     def run(
         self,
@@ -133,6 +181,8 @@ class _Crew(Generic[Task, Result]):
                 if not self._step(then):
                     tick()
         except BaseException:
+            self._stopped = True
+            self._stops[-1].set()
             on_failure()
             raise
         finally:
@@ -185,7 +235,7 @@ class _Crew(Generic[Task, Result]):
             self._do(number, BaseException)
 
     def _do(self, number: int, deferred: type[BaseException]) -> None:
-        token = _cap.set(self._share)
+        token, stops = _cap.set(self._share), _stops.set(self._stops)
         try:
             self._finished[number] = self._work(self._jobs[number]), None
         except deferred as error:
@@ -193,6 +243,7 @@ class _Crew(Generic[Task, Result]):
             self._finished[number] = None, error
         finally:
             _cap.reset(token)
+            _stops.reset(stops)
         with self._changed:
             self._changed.notify_all()
 

@@ -14,13 +14,13 @@ from tensorkeep import threads
 from tensorkeep.checkpoint import contents_of
 from tensorkeep.format.dtypes import U8, Spec
 from tensorkeep.storage.source import Buffer, Source
-from tensorkeep.tensor.checksum import AbandonedError
 from tensorkeep.tensor.stored import Stored
 from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import Meter, Target, transfer
 from tensorkeep.tensor.transfer.jobs import Cutter
 from tensorkeep.tensor.transfer.pieces import Pages
 from tensorkeep.tensor.transfer.running import _Transfer
+from tensorkeep.threads import AbandonedError
 from tensorkeep.write.intake import take_in
 
 ARRAYS = {

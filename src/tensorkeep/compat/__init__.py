@@ -6,11 +6,13 @@ Like that package it sees stored tensors only, and takes tensorkeep's records fo
 from tensorkeep.compat._errors import SafetensorError
 from tensorkeep.compat._install import VERSION as __version__
 from tensorkeep.compat._install import install
-from tensorkeep.compat._reading import deserialize, safe_open
+from tensorkeep.compat._reading import PySafeSlice, TensorMeta, deserialize, safe_open
 from tensorkeep.compat._writing import TensorSpec, serialize, serialize_file
 
 __all__ = [
+    "PySafeSlice",
     "SafetensorError",
+    "TensorMeta",
     "TensorSpec",
     "__version__",
     "deserialize",

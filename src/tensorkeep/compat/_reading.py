@@ -13,7 +13,7 @@ from tensorkeep.compat._errors import SafetensorError, require, translated
 from tensorkeep.compat._frameworks import PADDLE, TORCH, Converter
 from tensorkeep.errors import FormatError, UnsupportedError, addressing, quoted, suggestion
 from tensorkeep.format import sniff
-from tensorkeep.format.dtypes import Shape
+from tensorkeep.format.dtypes import Shape, Spec
 from tensorkeep.format.header import Header
 from tensorkeep.read.formats import Probe
 from tensorkeep.read.safetensors import read_stored
@@ -192,6 +192,31 @@ class PySafeSlice:
         return self._file.part(self._name, index)
 
 
+class TensorMeta:
+    """A tensor's entry in the header. Its offsets count from the start of the data."""
+
+    def __init__(self, spec: Spec, begin: int) -> None:
+        self._spec, self._begin = spec, begin
+
+    @property
+    def dtype(self) -> str:
+        return self._spec.element.code
+
+    @property
+    def shape(self) -> list[int]:
+        return list(self._spec.shape)
+
+    @property
+    def data_offsets(self) -> tuple[int, int]:
+        return self._begin, self._begin + self._spec.nbytes
+
+    def __repr__(self) -> str:
+        return (
+            f'TensorMeta {{ dtype: "{self.dtype}", shape: {self.shape}, '
+            f"data_offsets: {self.data_offsets} }}"
+        )
+
+
 class safe_open:
     """Open a safetensors file, and read its tensors on demand."""
 
@@ -241,6 +266,11 @@ class safe_open:
 
     def get_tensor(self, name: str) -> Any:
         return self._holding(name).tensor(name)
+
+    def get_tensor_meta(self, name: str) -> TensorMeta:
+        file = self._holding(name)
+        row = file.table.rows[name]
+        return TensorMeta(file.header.specs[row], file.header.begins[row])
 
     def get_tensors(self) -> dict[str, Any]:
         return self._open().tensors()

@@ -19,6 +19,7 @@ from tensorkeep.storage.locating import locate
 from tensorkeep.storage.location import Location
 from tensorkeep.storage.source import Buffer, Mode, Source, one_version
 from tensorkeep.tensor.contents import Contents
+from tensorkeep.tensor.transfer import Progress
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -123,7 +124,7 @@ def open(
         Which of a folder's checkpoints to open, as in `stem.variant.safetensors`.
     threads : int, optional
         The most threads that a read may use. The default is one for each core, at least 4 for a
-        disk, and 16 for an object store.
+        disk, and 32 for an object store.
     repair : bool
         Accept what sloppy writers leave: bytes between or after tensors, NUL padding, two names on
         one range of bytes, and metadata that is not text. Leave out a tensor that an index lists
@@ -247,23 +248,35 @@ def open_plainly(source: Openable, caller: str) -> Contents:
 
 
 @overload
-def load(source: Checkpoint[Any], **open_options: Unpack[OpenOptions]) -> dict[str, Any]: ...
+def load(
+    source: Checkpoint[Any],
+    *,
+    progress: Progress | None = None,
+    **open_options: Unpack[OpenOptions],
+) -> dict[str, Any]: ...
 @overload
 def load(
     source: Openable,
     *,
+    progress: Progress | None = None,
     framework: Literal["numpy"] | None = None,
     **open_options: Unpack[NumpyOptions],
 ) -> dict[str, Array]: ...
 @overload
-def load(source: Openable, **open_options: Unpack[OpenOptions]) -> dict[str, Any]: ...
-def load(source: Openable, **open_options: Any) -> dict[str, Any]:
+def load(
+    source: Openable, *, progress: Progress | None = None, **open_options: Unpack[OpenOptions]
+) -> dict[str, Any]: ...
+def load(
+    source: Openable, *, progress: Progress | None = None, **open_options: Any
+) -> dict[str, Any]:
     """Load every tensor of a checkpoint into a dict.
 
     Parameters
     ----------
     source : path, URL, bytes, file object or mapping
         Anything that `open` takes.
+    progress : callable, optional
+        Called with `(done_bytes, total_bytes)`, in the calling thread. Raise in it to cancel.
     **open_options
         The options of `open`: `mode`, `format`, `root`, `verify`, `repair`, `storage_options`,
         `framework`, `device`, `stem`, `variant` and `threads`.
@@ -289,7 +302,7 @@ def load(source: Openable, **open_options: Any) -> dict[str, Any]:
     >>> tk.load("model.safetensors")["w"].tolist()
     [0, 1, 2]
     """
-    return load_all(open(source, **open_options))
+    return load_all(open(source, **open_options), progress)
 
 
 @overload

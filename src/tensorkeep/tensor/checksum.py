@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from typing import Any
 
-from tensorkeep.errors import ChecksumError, Error, quoted
+from tensorkeep.errors import ChecksumError, quoted
 from tensorkeep.storage.source import Source
 from tensorkeep.threads import ProcessLock
 
@@ -50,7 +50,3 @@ class Checksum:
                 f"{digest}, and {self.digest} was recorded. Restore the file from another copy."
             )
         self.passed = True
-
-
-class AbandonedError(Error):
-    """Raised in a thread that stops because another has failed. The caller never sees it."""

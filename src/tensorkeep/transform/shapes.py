@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Sequence
 
 from tensorkeep.errors import listed, quoted
 from tensorkeep.format.dtypes import Shape
 from tensorkeep.tensor.base import Reindex, Tensor, readable
-from tensorkeep.tensor.derived import Tiled
+from tensorkeep.tensor.derived import Guarded, Tiled
 from tensorkeep.tensor.table import Entry, Table, entry_of
 from tensorkeep.transform.choice import Choice, changed, chosen
 
@@ -61,6 +62,22 @@ def split(table: Table, name: str, into: list[str] | dict[str, int], axis: int) 
         pieces.append((new, entry.holding(tensor.reindex(how))))
         start += size
     return table.replace({name: pieces})
+
+
+def partition(
+    table: Table, rank: int, world: int, rules: Sequence[tuple[re.Pattern[str], int | None]]
+) -> Table:
+    parts = {}
+    for name in table:
+        axis = next((axis for pattern, axis in rules if pattern.search(name)), None)
+        if axis is not None:
+            tensor = readable(table[name].tensor)
+            axis = _axis(axis, tensor, name)
+            size = -(-tensor.shape[axis] // world)
+            cut = slice(rank * size, (rank + 1) * size)
+            part = tensor.reindex(Reindex.of(tensor.shape, {axis: cut}))
+            parts[name] = part if part.extent() else Guarded(part, True, False)  # no strided view
+    return changed(table, parts)
 
 
 def concat(table: Table, names: Sequence[str], into: str, axis: int) -> Table:

@@ -12,6 +12,7 @@ from tensorkeep.errors import quoted
 from tensorkeep.format import skeleton
 from tensorkeep.read.opener import Openable, OpenOptions, open
 from tensorkeep.tensor.nesting import warn_of_lost
+from tensorkeep.tensor.transfer import Progress
 from tensorkeep.tree import generators
 from tensorkeep.tree.flat import unflatten
 from tensorkeep.tree.nodes import is_key
@@ -65,13 +66,17 @@ def save_tree(tree: Any, dest: Destination, **save_options: Unpack[SaveOptions])
     return save_made(lambda: taken_apart(tree), dest, save_options)
 
 
-def load_tree(source: Openable, **open_options: Unpack[OpenOptions]) -> Any:
+def load_tree(
+    source: Openable, *, progress: Progress | None = None, **open_options: Unpack[OpenOptions]
+) -> Any:
     """Load nested state as plain containers, with no template.
 
     Parameters
     ----------
     source : source
         Anything that `open` takes.
+    progress : callable, optional
+        Called with `(done_bytes, total_bytes)`, in the calling thread. Raise in it to cancel.
     **open_options
         The options of `open`: `mode`, `format`, `root`, `verify`, `repair`, `storage_options`,
         `framework`, `device`, `stem`, `variant` and `threads`.
@@ -100,10 +105,10 @@ def load_tree(source: Openable, **open_options: Unpack[OpenOptions]) -> Any:
     nesting = contents.nesting
     if nesting is None or (nesting.is_transformed and not nesting.record):
         warn_of_lost(nesting.left_out() if nesting else ())
-        return unflatten(delivery.load(contents.table))
+        return unflatten(delivery.load(contents.table, progress))
     warn_of_lost(nesting.lost)
     shape = nesting.skeleton()
-    unplaced = delivery.load(contents.table)
+    unplaced = delivery.load(contents.table, progress)
     tensors = dict(unplaced)
 
     def tensor(slot: skeleton.Slot) -> Any:

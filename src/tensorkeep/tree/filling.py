@@ -16,7 +16,7 @@ from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.overlap import Written
 from tensorkeep.tensor.stored import InMemory
 from tensorkeep.tensor.table import Table
-from tensorkeep.tensor.transfer import transfer
+from tensorkeep.tensor.transfer import Progress, reporting, transfer
 from tensorkeep.tensor.user_code import SharedResults, sharing
 from tensorkeep.tree.matching import identity
 from tensorkeep.tree.nodes import is_key
@@ -36,7 +36,8 @@ def _is_jax(old: Any) -> bool:
 class Filling:
     """Is told of each tensor first, which changes nothing. `run` then gives them by name."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Any, progress: Progress | None = None) -> None:
+        self._progress = progress
         self._device = device
         self._wanted: dict[Hashable, tuple[str, Any, Tensor, bool]] = {}
         self._keys: dict[str, Hashable] = {}
@@ -66,7 +67,11 @@ class Filling:
         self._wanted.setdefault(key, (name, old, tensor, in_place))
 
     def run(self) -> dict[str, Any]:
-        with sharing(SharedResults([tensor for _, _, tensor, _ in self._wanted.values()])):
+        tensors = [tensor for _, _, tensor, _ in self._wanted.values()]
+        with (
+            sharing(SharedResults(tensors)),
+            reporting(self._progress, lambda: sum([tensor.spec.nbytes for tensor in tensors])),
+        ):
             return self._run()
 
     def _run(self) -> dict[str, Any]:

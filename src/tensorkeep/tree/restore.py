@@ -14,6 +14,7 @@ from tensorkeep.errors import RestoreError, listed, quoted, warn
 from tensorkeep.format import skeleton
 from tensorkeep.read.opener import Openable, SourceOptions, open
 from tensorkeep.tensor.base import Tensor
+from tensorkeep.tensor.transfer import Progress
 from tensorkeep.threads import capped
 from tensorkeep.tools.diff import are_equal
 from tensorkeep.tree import generators, identities, modules, optimizers, per_rank, stateful
@@ -38,7 +39,12 @@ Tree = TypeVar("Tree")
 
 
 def restore(
-    template: Tree, source: Openable, *, strict: bool = True, **open_options: Unpack[SourceOptions]
+    template: Tree,
+    source: Openable,
+    *,
+    strict: bool = True,
+    progress: Progress | None = None,
+    **open_options: Unpack[SourceOptions],
 ) -> tuple[Tree, RestoreReport]:
     """Build a new tree like a template, with the values of a checkpoint.
 
@@ -55,6 +61,8 @@ def restore(
     strict : bool
         Whether a missing, unused or mismatched name is an error. If not, such leaves keep the
         template's values.
+    progress : callable, optional
+        Called with `(done_bytes, total_bytes)`, in the calling thread. Raise in it to cancel.
     **open_options
         These options of `open`: `mode`, `format`, `root`, `verify`, `repair`, `storage_options`,
         `stem`, `variant` and `threads`.
@@ -89,7 +97,9 @@ def restore(
         template = _visit(
             template, lambda _, node: copies.get(id(node), node), same_type_as, _is_long
         )
-    return _Restoration(template, source, False, None, open_options).run(strict)
+    return _Restoration(template, source, False, Filling(None, progress), None, open_options).run(
+        strict
+    )
 
 
 def load_into(
@@ -98,6 +108,7 @@ def load_into(
     *,
     strict: bool = True,
     device: Any = None,
+    progress: Progress | None = None,
     **open_options: Unpack[SourceOptions],
 ) -> RestoreReport:
     """Change a live module or tree, so that it holds the values of a checkpoint.
@@ -122,6 +133,8 @@ def load_into(
     device : optional
         Where to make the parameters that are on the meta device. They keep their identity and their
         ties.
+    progress : callable, optional
+        Called with `(done_bytes, total_bytes)`, in the calling thread. Raise in it to cancel.
     **open_options
         These options of `open`: `mode`, `format`, `root`, `verify`, `repair`, `storage_options`,
         `stem`, `variant` and `threads`.
@@ -153,7 +166,9 @@ def load_into(
     >>> tk.load_into(state, "run.safetensors").loaded, state["step"]
     (['w', 'step'], 9)
     """
-    return _Restoration(target, source, True, device, open_options).run(strict)[1]
+    return _Restoration(target, source, True, Filling(device, progress), device, open_options).run(
+        strict
+    )[1]
 
 
 def _visit(tree: Any, leaf: Any, container: Any, is_whole: Any = lambda *_: False) -> Any:
@@ -175,7 +190,13 @@ def _stateful_objects(tree: Any) -> dict[str | None, Any]:
 
 class _Restoration:
     def __init__(
-        self, tree: Any, source: Openable, in_place: bool, device: Any, options: Any
+        self,
+        tree: Any,
+        source: Openable,
+        in_place: bool,
+        filling: Filling,
+        device: Any,
+        options: Any,
     ) -> None:
         if isinstance(tree, (str, os.PathLike, Checkpoint)) and not isinstance(
             source, (str, os.PathLike, bytes, Checkpoint)
@@ -192,7 +213,7 @@ class _Restoration:
         self._tree = tree
         self._in_place = in_place
         self._device = device
-        self._filling = Filling(device)
+        self._filling = filling
         self._leaves: dict[str, tuple[Any, bool]] = {}  # each with whether it is filled in place
         self._parts: dict[str, stateful.Whole] = {}
         self._modules: list[modules.Module] = []

@@ -13,7 +13,6 @@ What those really do, which shapes this package:
 
 from __future__ import annotations
 
-import inspect
 import os
 import re
 import shutil
@@ -27,6 +26,7 @@ import numpy as np
 from tensorkeep import threads
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage.location import Support
+from tensorkeep.storage.remote.failures import awaited, status_of
 from tensorkeep.storage.sinks import FileSink, Sink
 
 HEAD_BYTES = 64 << 10  # holds most headers, and costs less than a second request
@@ -77,6 +77,10 @@ class Client:
         self.forget(path)
         return described(self.fs.info(path))
 
+    def lacks_bucket(self, path: str) -> bool:
+        """Asked when `path` is missing: whether that is because its whole bucket is."""
+        return False
+
     def names(self, path: str) -> list[str]:
         self.forget(path)
         paths = [found.rstrip("/") for found in self.fs.ls(path, detail=False)]
@@ -86,7 +90,7 @@ class Client:
     def read(
         self, path: str, info: Info, offset: int, out: Array, kept: dict[str, Any]
     ) -> tuple[int, bool]:
-        """Fill `out`. Gives how many bytes came, and whether they are surely of that version.
+        """Fill `out`, or its start. Gives how many bytes came, and whether they are surely of that version.
 
         `kept` is the client's own, for as long as this file is open in this process.
         """
@@ -146,8 +150,8 @@ def described(info: Mapping[str, Any]) -> Info:
 
 
 def place(data: Any, out: Array) -> int:
-    if len(data) == out.size:
-        out[:] = np.frombuffer(data, np.uint8)
+    if len(data) <= out.size:
+        out[: len(data)] = np.frombuffer(data, np.uint8)
     return len(data)
 
 
@@ -164,29 +168,37 @@ class Memory(Client):
 
 
 class ObjectStore(Client):
-    """Bears many requests at once, and its own client retries them. As it stands, Azure."""
+    """Bears many requests at once, and its own client retries them."""
 
     needs = threads.DISTANT
     gap = 256 << 10  # what one connection brings while a request makes its round trip
     publishes_whole = True
     has_folders = False  # making one would try to create the bucket
+    has_bucket = False  # True once that is known
+
+    def info(self, path: str, again: bool) -> Info:
+        self.forget(path)
+        return self.described(awaited(self.fs.loop, self.fs._info(path)))
+
+    def described(self, info: Mapping[str, Any]) -> Info:
+        return described(info)
+
+    def lacks_bucket(self, path: str) -> bool:
+        if not self.has_bucket:
+            try:
+                self.forget(bucket := path.lstrip("/").partition("/")[0])
+                self.fs.info(bucket)
+            except Exception as error:  # credentials for one folder may not look at its bucket
+                if isinstance(error, FileNotFoundError) and status_of(error) in (None, 404):
+                    return True
+            self.has_bucket = True
+        return False
 
     def read(
         self, path: str, info: Info, offset: int, out: Array, kept: dict[str, Any]
     ) -> tuple[int, bool]:
-        return place(self.fs.cat_file(path, start=offset, end=offset + out.size), out), False
-
-
-class Google(ObjectStore):
-    def read(
-        self, path: str, info: Info, offset: int, out: Array, kept: dict[str, Any]
-    ) -> tuple[int, bool]:
-        generation = info.version.get("generation")
-        # Older releases of gcsfs would take the argument and ignore it.
-        if not generation or "generation" not in inspect.signature(self.fs.url).parameters:
-            return super().read(path, info, offset, out, kept)
-        data = self.fs.cat_file(path, start=offset, end=offset + out.size, generation=generation)
-        return place(data, out), True
+        work = self.fs._cat_file(path, start=offset, end=offset + out.size)
+        return place(awaited(self.fs.loop, work), out), False
 
 
 class Cached(Client):
@@ -210,6 +222,9 @@ class Cached(Client):
 
     def info(self, path: str, again: bool) -> Info:
         return self._inner.info(path, again)._replace(head=b"")
+
+    def lacks_bucket(self, path: str) -> bool:
+        return self._inner.lacks_bucket(path)
 
     def names(self, path: str) -> list[str]:
         return self._inner.names(path)

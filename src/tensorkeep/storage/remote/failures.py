@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import asyncio
 import errno
 import random
-import time
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any, TypeVar
 
+from tensorkeep import threads
 from tensorkeep.errors import Error, printable, redacted
 
 T = TypeVar("T")
 
 PAUSES = (0.1, 0.4, 1.0, 2.5)  # seconds before each further attempt
 _LONGEST_PAUSE = 30.0
+STALL_SECONDS = 30.0  # without a byte
+# For a client that does not say when bytes come: the time for one request, of 4 MiB at most.
+REQUEST_SECONDS = 600.0
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _ADVICE = {
     401: "Check the credentials",
@@ -29,6 +35,29 @@ class StatusError(Exception):
         super().__init__("")
         self.status = status
         self.pause = float(retry_after) if retry_after and retry_after.isdigit() else 0.0
+
+
+class MissingBucketError(FileNotFoundError):
+    """Unlike a missing folder, this never stands for an empty one."""
+
+
+def missing_bucket(label: str) -> MissingBucketError:
+    return MissingBucketError(
+        errno.ENOENT, "There is no such bucket or container. Check its name, or create it", label
+    )
+
+
+def awaited(loop: Any, work: Coroutine[Any, Any, T]) -> T:
+    """Run a read on fsspec's loop. Unlike its `sync`, this ends when the work is given up."""
+    future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, REQUEST_SECONDS), loop)
+    try:
+        with threads.waking(future.cancel):
+            return future.result()
+    except CancelledError:
+        raise threads.AbandonedError from None
+    finally:
+        future.cancel()
+        del future  # or its error's traceback would hold it
 
 
 def status_of(error: BaseException | None) -> int | None:
@@ -51,19 +80,23 @@ def status_of(error: BaseException | None) -> int | None:
     return None
 
 
+def is_passing(status: int) -> bool:
+    return status in (408, 429) or status >= 500
+
+
 def retrying(call: Callable[[], T], dropped: tuple[type[BaseException], ...]) -> T:
     """Try again after throttling, a server's error or a connection that `dropped`."""
     for pause in PAUSES:
         try:
             return call()
         except StatusError as error:
-            if error.status not in (408, 429) and error.status < 500:
+            if not is_passing(error.status):
                 raise
             pause = max(pause, min(error.pause, _LONGEST_PAUSE))
         except dropped:
             pass
         # Spread out, or all threads would come back at once. `random` itself is the caller's.
-        time.sleep(pause * random.SystemRandom().uniform(1, 1.5))
+        threads.pause(pause * random.SystemRandom().uniform(1, 1.5))
     return call()
 
 
@@ -72,7 +105,7 @@ def translating(label: str) -> Iterator[None]:
     try:
         yield
         return
-    except (Error, ImportError, MemoryError):
+    except (Error, ImportError, MemoryError, MissingBucketError):
         raise
     except Exception as error:
         failure = _translated(error, label)
@@ -80,9 +113,25 @@ def translating(label: str) -> Iterator[None]:
     raise failure
 
 
+def without_private_names(text: str) -> str:
+    """A staged file is gone by the time that a message is read, and its name says nothing."""
+    return re.sub(r"\.tensorkeep-[0-9a-f]{8}[\w.-]*", "<a temporary file>", text)
+
+
+def _plain(text: str) -> str:
+    """A client's message without the XML or HTML of the server's answer."""
+    before, *markup = re.split(r"(?:Content: )?(?:b['\"])?<(?:\?xml|!DOCTYPE|html|Error>)", text)
+    said = re.search(r"<Message>([^<\n]*)", "".join(markup))
+    first = before.strip().partition("\nRequestId")[0]
+    return without_private_names(first or (said[1] if said else ""))
+
+
 def _translated(error: Exception, label: str) -> Exception:
     status = status_of(error)
-    detail = printable(redacted(str(getattr(error, "strerror", None) or error)))[:500]
+    text = str(getattr(error, "strerror", None) or error)
+    if re.search("NoSuchBucket|ContainerNotFound|specified bucket does not exist", text):
+        return missing_bucket(label)
+    detail = printable(redacted(_plain(text)))[:500]
     if status in (404, 410) or (status is None and isinstance(error, FileNotFoundError)):
         return FileNotFoundError(errno.ENOENT, "No such file or folder", label)
     if status is not None:
@@ -91,6 +140,8 @@ def _translated(error: Exception, label: str) -> Exception:
         advice = _ADVICE.get(status, "Try again later" if status >= 500 else "")
         code = errno.EACCES if status in (401, 403) else errno.EIO
         return OSError(code, f"{said}. {advice}" if advice else said, label)
+    if isinstance(error, (TimeoutError, asyncio.TimeoutError)):
+        return OSError(errno.ETIMEDOUT, "The server has stopped answering. Try again later", label)
     if isinstance(error, (TypeError, ValueError)) and type(error).__module__ == "builtins":
         return (TypeError if isinstance(error, TypeError) else ValueError)(f"{label}: {detail}")
     codes = {

@@ -1,41 +1,76 @@
-"""HTTP, on fsspec's session. Each answer's own headers say which version its bytes are."""
+"""HTTP. With options other than headers, fsspec's aiohttp session makes the requests."""
 
 from __future__ import annotations
 
 import asyncio
-import re
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import aiohttp
 import numpy as np
-from fsspec.asyn import sync
 
-from tensorkeep.errors import UnsupportedError, printable, redacted
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage.remote.client import HEAD_BYTES, ChangedError, Info, ObjectStore
-from tensorkeep.storage.remote.failures import StatusError, retrying
+from tensorkeep.storage.remote import failures
+from tensorkeep.storage.remote.client import Info
+from tensorkeep.storage.remote.direct import Direct, knows
+from tensorkeep.storage.remote.ranged import Answer, Link, Reader, Transport, has_range
 
 DROPPED = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, asyncio.TimeoutError)
 # In order of trust: mirrors of one file agree on the first, and may not on its time.
 _VALIDATORS = ("ETag", "x-goog-generation", "x-amz-version-id", "Last-Modified")
 
 
-def _version(headers: Any) -> dict[str, str]:
-    found = [(key, headers[key].removeprefix("W/")) for key in _VALIDATORS if key in headers]
-    return dict(found[:1])
-
-
-async def drain(content: Any, out: Array) -> int:
-    """Read a body into `out`, and no further."""
+async def drain(content: Any, out: Array, may_break: bool = True) -> int:
+    """Read a body into `out`, and no further. One that breaks off gives what came, if any."""
     done = 0
-    while done < out.size and (data := await content.read(out.size - done)):
-        out[done : done + len(data)] = np.frombuffer(data, np.uint8)
-        done += len(data)
+    try:
+        while done < out.size and (data := await content.read(out.size - done)):
+            out[done : done + len(data)] = np.frombuffer(data, np.uint8)
+            done += len(data)
+    except DROPPED:
+        if not done or not may_break:
+            raise
     return done
 
 
-class Http(ObjectStore):
+class _Session(Transport):
+    """It follows redirects itself, with its cookies."""
+
+    dropped = DROPPED
+
+    def __init__(self, fs: Any) -> None:
+        self._fs = fs
+
+    def request(self, method: str, url: str, headers: dict[str, str], out: Array) -> Answer:
+        return failures.awaited(self._fs.loop, self._request(method, url, headers, out))
+
+    async def _request(self, method: str, url: str, headers: dict[str, str], out: Array) -> Answer:
+        options = {"allow_redirects": True, **self._fs.kwargs}
+        options["headers"] = {**(options.get("headers") or {}), **headers}
+        if "timeout" not in self._fs.client_kwargs:
+            stall = failures.STALL_SECONDS
+            options.setdefault(
+                "timeout", aiohttp.ClientTimeout(sock_connect=stall, sock_read=stall)
+            )
+        session = await self._fs.set_session()
+        async with session.request(method, self._fs.encode_url(url), **options) as response:
+            size, is_sized = 0, response.status == 206 or response.content_length is not None
+            if has_range(response.status, headers):
+                size = await drain(response.content, out, is_sized)
+            if not options["allow_redirects"] and 300 <= response.status < 400:
+                raise failures.StatusError(response.status)
+            return Answer(response.status, response.headers, size)
+
+
+class Http(Direct):
+    uses_proxies = False
+    refuses_cookies = True
+    has_bucket = True
+
+    def __init__(self, fs: Any) -> None:
+        super().__init__(fs)
+        self._own = Reader(_Session(fs), Link)
+
     def join(self, folder: str, name: str) -> str:
         path, mark, query = folder.partition("?")
         return f"{path.rstrip('/')}/{quote(name)}{mark}{query}"
@@ -44,59 +79,20 @@ class Http(ObjectStore):
         path, mark, query = path.partition("?")
         return f"{path.rpartition('/')[0]}{mark}{query}"
 
-    async def _ask(self, method: str, url: str, offset: int, out: Array) -> tuple[int, Any, int]:
-        """The status, the headers, and how many bytes of the range came."""
-        options = dict(self.fs.kwargs)
-        options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity"}
-        options.setdefault("allow_redirects", True)
-        if out.size:
-            options["headers"]["Range"] = f"bytes={offset}-{offset + out.size - 1}"
-        session = await self.fs.set_session()
-        async with session.request(method, self.fs.encode_url(url), **options) as response:
-            status = response.status
-            if status >= 300 and status != 416:
-                raise StatusError(status, response.headers.get("Retry-After"))
-            useful = status == 206 or (status == 200 and not offset)
-            return status, response.headers, await drain(response.content, out) if useful else 0
+    def is_understood(self) -> bool:
+        return knows(self.fs.storage_options, "headers", "encoded", "simple_links", "same_scheme")
 
-    def _request(self, method: str, url: str, offset: int, out: Array) -> tuple[int, Any, int]:
-        answer: tuple[int, Any, int]
-        answer = retrying(lambda: sync(self.fs.loop, self._ask, method, url, offset, out), DROPPED)
-        return answer
+    def link(self, file: str) -> Link:
+        if "@" in urlsplit(file).netloc:
+            raise ValueError("A login in the URL is for aiohttp")
+        return Link(str(self.fs.encode_url(file)), dict(self.fs.kwargs.get("headers") or {}))
 
-    def info(self, path: str, again: bool) -> Info:
-        # Not by HEAD, which a URL that is signed for GET refuses.
-        head = np.empty(1 if again else HEAD_BYTES, np.uint8)
-        status, headers, count = self._request("GET", path, 0, head)
-        size = _total(headers) if status == 206 else headers.get("Content-Length")
-        if status == 416 or (status == 200 and count < head.size):
-            size = count
-        elif size is None and status == 206:
-            size = self._request("HEAD", path, 0, head[:0])[1].get("Content-Length")
-        return Info(-1 if size is None else int(size), _version(headers), head[:count].tobytes())
+    def version_of(self, headers: Any) -> dict[str, str]:
+        found = [(key, headers[key].removeprefix("W/")) for key in _VALIDATORS if key in headers]
+        return dict(found[:1])
 
-    def read(
-        self, path: str, info: Info, offset: int, out: Array, kept: dict[str, Any]
-    ) -> tuple[int, bool]:
-        status, headers, count = self._request("GET", path, offset, out)
-        size = _total(headers) if status == 206 else headers.get("Content-Length")
-        version = _version(headers)
-        comparable = version.keys() == info.version.keys()
-        if (
-            status == 416
-            or int(size or info.size or 0) != info.size
-            or (comparable and version != info.version)
-        ):
-            raise ChangedError
-        start = re.match(r"bytes (\d+)-", headers.get("Content-Range", ""))
-        if (status != 206 and offset) or (start and int(start[1]) != offset):
-            raise UnsupportedError(
-                f"{printable(redacted(path))} cannot be read in parts, since its server does not "
-                "serve ranges. Download it first, or put simplecache:: before the URL."
-            )
-        return count, comparable
+    def own_info(self, path: str, again: bool) -> Info:
+        return self._own.info(path, again, self.version_of)
 
-
-def _total(headers: Any) -> str | None:
-    found = re.search(r"/(\d+)$", headers.get("Content-Range", ""))
-    return found[1] if found else None
+    def own_read(self, path: str, info: Info, offset: int, out: Array) -> tuple[int, bool]:
+        return self.read_by(self._own, path, info, offset, out)

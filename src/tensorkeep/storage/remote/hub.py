@@ -2,20 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import inspect
+import os
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub.utils import hf_raise_for_status, http_backoff
+from huggingface_hub.utils import get_session, hf_raise_for_status, http_backoff
 
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage.remote.client import Info, ObjectStore, described, place
+from tensorkeep.storage.remote import ranged
+from tensorkeep.storage.remote.client import Info, described, place
+from tensorkeep.storage.remote.direct import Direct, knows
+from tensorkeep.storage.remote.ranged import Answer, Link, Reader, Transport, has_range
 from tensorkeep.threads import ProcessLock
 
 
-class Hub(ObjectStore):
+class _Session(Transport):
+    """huggingface_hub's own client, which is requests or httpx, and has its own retries."""
+
+    def request(self, method: str, url: str, headers: dict[str, str], out: Array) -> Answer:
+        is_httpx = "follow_redirects" in inspect.signature(get_session().request).parameters
+        options: Any = {"follow_redirects" if is_httpx else "allow_redirects": False}
+        timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+        response = http_backoff("GET", url, headers=headers, timeout=timeout, **options)
+        if response.status_code >= 400 and "X-Error-Code" in response.headers:
+            hf_raise_for_status(response)  # which explains a gated model
+        wanted = has_range(response.status_code, headers)
+        size = place(response.content[: out.size], out) if wanted else 0
+        return Answer(response.status_code, response.headers, size)
+
+
+class Hub(Direct):
+    has_bucket = True
+
     def __init__(self, fs: Any) -> None:
         super().__init__(fs)
+        self._own = self.reader_on(_Session())
         self._lock = ProcessLock()
         # One listing describes all of a checkpoint's files, as of one commit.
         self._listings: dict[str, dict[str, Mapping[str, Any]]] = {}
@@ -46,24 +69,39 @@ class Hub(ObjectStore):
     def names(self, path: str) -> list[str]:
         return list(self._listing(path.rstrip("/"), again=True))
 
-    def read(
-        self, path: str, info: Info, offset: int, out: Array, kept: dict[str, Any]
-    ) -> tuple[int, bool]:
+    def is_understood(self) -> bool:
+        """A program may have given huggingface_hub a client of its own, or taken it offline."""
+        http = vars(hub.utils._http)
+        factories = [
+            (http.get("_GLOBAL_CLIENT_FACTORY"), http.get("default_client_factory")),
+            (http.get("_GLOBAL_BACKEND_FACTORY"), http.get("_default_backend_factory")),
+        ]
+        return (
+            any(used is default is not None for used, default in factories)
+            and knows(self.fs.storage_options, "endpoint", "token", "expand_info")
+            and not hub.constants.HF_HUB_OFFLINE
+            and not os.environ.get("REQUESTS_CA_BUNDLE")
+        )
+
+    def link(self, file: tuple[str, ...]) -> Link:
         with self._lock():
-            if "url" not in kept:
-                kept["url"] = self.fs.url(path)
-        headers = {
-            **self.fs._api._build_hf_headers(),
-            "Range": f"bytes={offset}-{offset + out.size - 1}",
-            "Accept-Encoding": "identity",
-        }
-        timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
-        response = http_backoff("GET", kept["url"], headers=headers, timeout=timeout)
-        hf_raise_for_status(response)
+            return Link(self.fs.url(file[0]), self.fs._api._build_hf_headers())
+
+    def key(self, path: str, info: Info) -> Hashable:
+        return path, *info.version.values()
+
+    def read_by(
+        self, reader: Reader, path: str, info: Info, offset: int, out: Array
+    ) -> tuple[int, bool]:
+        answer = reader.get(self.key(path, info), offset, out)
+        ranged.check(answer, path, info, offset, info.version)
         # The Hub's own answer, before it redirects to its storage, names the content by its hash.
-        own = [*response.history, response][0].headers
+        own = answer.first or answer.headers
         tag = (own.get("X-Linked-ETag") or own.get("ETag", "")).removeprefix("W/").strip('"')
-        return place(response.content, out), tag in info.version.values()
+        return answer.size, tag in info.version.values()
+
+    def own_read(self, path: str, info: Info, offset: int, out: Array) -> tuple[int, bool]:
+        return self.read_by(self._own, path, info, offset, out)
 
     def commits_at_once(self, folder: str) -> bool:
         return hasattr(self.fs.resolve_path(folder), "repo_id")  # and not a bucket

@@ -19,15 +19,20 @@ from tensorkeep.storage import atomic
 from tensorkeep.storage.local import LocalPath
 from tensorkeep.storage.location import Location, Support
 from tensorkeep.storage.remote.client import HEAD_BYTES, Cached, ChangedError, Client, Info
-from tensorkeep.storage.remote.failures import translating
+from tensorkeep.storage.remote.failures import (
+    MissingBucketError,
+    missing_bucket,
+    translating,
+    without_private_names,
+)
 from tensorkeep.storage.sinks import Chunk, Sink
 from tensorkeep.storage.source import CHUNK_BYTES, Mode, Source, changed, confirm_later, short_read
 
 # Protocol -> the module and class of its client. Every other store gets one request at a time.
 _CLIENTS = {
     "memory": ("client", "Memory"),
-    "abfs": ("client", "ObjectStore"),
-    "gs": ("client", "Google"),
+    "abfs": ("azure", "Azure"),
+    "gs": ("google", "Google"),
     "http": ("http", "Http"),
     "s3": ("s3", "S3"),
     "hf": ("hub", "Hub"),
@@ -95,8 +100,19 @@ class RemotePath(Location):
 
     @contextmanager
     def asking(self) -> Iterator[Client]:
-        with translating(self.label), self.client.turn():
+        with translating(without_private_names(self.label)), self.client.turn():
             yield self.client
+
+    @contextmanager
+    def _looking(self) -> Iterator[Client]:
+        """As `asking`, for a look-up. Most clients take a missing bucket for a missing file."""
+        try:
+            with self.asking() as client:
+                yield client
+        except FileNotFoundError:
+            if self.client.lacks_bucket(self.path):
+                raise missing_bucket(without_private_names(self.label)) from None
+            raise
 
     def _at(self, path: str) -> RemotePath:
         # The URL as the caller wrote it, with its chain and its host, where that can be done.
@@ -115,7 +131,7 @@ class RemotePath(Location):
         return self._at(self.client.parent(self.path))
 
     def info(self, again: bool = False) -> Info:
-        with self.asking() as client:
+        with self._looking() as client:
             return client.info(self.path, again)
 
     def open(self, mode: Mode, keep_open: bool = True) -> Source:
@@ -128,8 +144,10 @@ class RemotePath(Location):
 
     def names(self) -> list[str]:
         try:
-            with self.asking() as client:
+            with self._looking() as client:
                 return client.names(self.path)
+        except MissingBucketError:
+            raise
         except FileNotFoundError:
             return []  # an object store has no empty folders
 
@@ -137,6 +155,8 @@ class RemotePath(Location):
         """None if nothing is there, or if the credentials may write and not look."""
         try:
             return self.info(again=True).size is None
+        except MissingBucketError:
+            raise
         except (FileNotFoundError, PermissionError):
             return None
 
@@ -281,18 +301,22 @@ class RemoteFile(Source):
 
     def _request(self, offset: int, out: Array) -> bool:
         kept = self._kept.setdefault(os.getpid(), {})
+        done, is_sure = 0, True
         try:
-            with self._location.asking() as client:
-                try:
-                    count, is_sure = client.read(self._location.path, self._info, offset, out, kept)
-                except ChangedError:
-                    raise changed(self) from None
-            if count != out.size:
-                raise short_read(self, offset, out.size, count)
-        except (OSError, ValueError):
+            while done < out.size:  # an answer may hold less than was asked for, or break off
+                with self._location.asking() as client:
+                    path, rest = self._location.path, out[done:]
+                    try:
+                        count, is_known = client.read(path, self._info, offset + done, rest, kept)
+                    except ChangedError:
+                        raise changed(self) from None
+                if not 0 < count <= rest.size:
+                    raise short_read(self, offset, out.size, done + count)
+                done, is_sure = done + count, is_sure and is_known
+        except (OSError, ValueError) as error:
             # Only a look-up that works, and says so, makes this a changed file.
             with suppress(OSError):
-                if not self.is_current():
+                if not isinstance(error, TimeoutError) and not self.is_current():
                     raise changed(self) from None
             raise
         return is_sure

@@ -1,32 +1,80 @@
-"""S3, on s3fs's client, which retries a request but not the reading of its body."""
+"""S3: read by presigned URLs, or by s3fs's client, which does not retry the reading of a body."""
 
 from __future__ import annotations
 
-import asyncio
-from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from email.utils import parsedate_to_datetime
 from typing import Any
 
-from fsspec.asyn import sync
 from s3fs.core import S3_RETRYABLE_ERRORS
 
-from tensorkeep import threads
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage.remote.client import ChangedError, Info, ObjectStore, place
-from tensorkeep.storage.remote.failures import retrying
-from tensorkeep.storage.remote.http import DROPPED
-from tensorkeep.storage.sinks import Chunk, Sink
+from tensorkeep.storage.remote.client import ChangedError, Info, described
+from tensorkeep.storage.remote.direct import Direct, knows
+from tensorkeep.storage.remote.failures import awaited, retrying
+from tensorkeep.storage.remote.http import DROPPED, drain
+from tensorkeep.storage.remote.ranged import Link
+from tensorkeep.storage.remote.uploads import Upload
+from tensorkeep.storage.sinks import Sink
 
-PART_BYTES = 5 << 20  # the least that S3 takes
-_MOST_PARTS = 9000  # of the 10,000 that it allows
+_LOGIN = ("anon", "key", "secret", "token", "username", "password", "profile")
+_PLACE = ("endpoint_url", "region_name", "use_ssl", "cache_regions")
+_KEYS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
+_CONFIG = ("max_pool_connections", "signature_version", "region_name", "s3")
 
 
-class S3(ObjectStore):
-    def read(
-        self, path: str, info: Info, offset: int, out: Array, kept: dict[str, Any]
-    ) -> tuple[int, bool]:
+def _version(tag: str | None, time: Any, number: str | None) -> dict[str, str]:
+    """The tag alone would not do: an index may be replaced by one with the same bytes."""
+    fields = {"tag": tag and tag.strip('"'), "time": time and int(time.timestamp())}
+    fields["id"] = None if number == "null" else number
+    return {key: str(value) for key, value in fields.items() if value}
+
+
+def _keep_version_4(signature_version: Any, **_: Any) -> str | None:
+    """botocore presigns with version 2 in old regions, which their new buckets refuse."""
+    return "s3v4-query" if signature_version in ("v4-query", "s3v4-query") else None
+
+
+class S3(Direct):
+    def __init__(self, fs: Any) -> None:
+        super().__init__(fs)
+        # Older releases of s3fs send requester_pays with only some of their requests.
+        fs.s3_additional_kwargs = {**fs.req_kw, **fs.s3_additional_kwargs}
+
+    def is_understood(self) -> bool:
+        fs = self.fs
+        return (
+            knows(fs.storage_options, *_LOGIN, *_PLACE, "client_kwargs", "config_kwargs")
+            and knows(fs.client_kwargs, *_PLACE, *_KEYS)
+            and knows(fs.config_kwargs, *_CONFIG)
+            and not os.environ.get("REQUESTS_CA_BUNDLE")
+        )
+
+    def link(self, file: str) -> Link:
+        bucket, key, _ = self.fs.split_path(file)
+
+        async def sign() -> str:
+            await self.fs.set_session()
+            if not key or self.fs.session.get_config_variable("ca_bundle"):
+                raise ValueError("A bucket or a private CA is for s3fs")
+            events = (await self.fs.get_s3(bucket)).meta.events
+            events.register_first("choose-signer.s3", _keep_version_4, "tensorkeep")
+            return str(await self.fs._url(file))
+
+        return Link(awaited(self.fs.loop, sign()))
+
+    def version_of(self, headers: Any) -> dict[str, str]:
+        time = headers.get("Last-Modified")
+        time = time and parsedate_to_datetime(time)
+        return _version(headers.get("ETag"), time, headers.get("x-amz-version-id"))
+
+    def described(self, info: Mapping[str, Any]) -> Info:
+        version = _version(info.get("ETag"), info.get("LastModified"), info.get("VersionId"))
+        return described(info)._replace(version=version)
+
+    def own_read(self, path: str, info: Info, offset: int, out: Array) -> tuple[int, bool]:
         bucket, key, version = self.fs.split_path(path)
         request = {"Bucket": bucket, "Key": key, "Range": f"bytes={offset}-{offset + out.size - 1}"}
         request |= {"VersionId": version} if version else {}
@@ -34,111 +82,47 @@ class S3(ObjectStore):
         async def fetch() -> tuple[int, bool]:
             response = await self.fs._call_s3("get_object", **request)
             try:
-                tags = response.get("ETag"), info.version.get("ETag")
+                tags = response.get("ETag", "").strip('"'), info.version.get("tag")
                 if all(tags) and tags[0] != tags[1]:
                     raise ChangedError
-                return place(await response["Body"].read(), out), all(tags)
+                if offset and not response.get("ContentRange", "").startswith(f"bytes {offset}-"):
+                    raise OSError("The server answered with another range than was asked for")
+                return await drain(response["Body"], out), all(tags)
             finally:
                 response["Body"].close()
 
-        answer: tuple[int, bool]
-        answer = retrying(lambda: sync(self.fs.loop, fetch), (*DROPPED, *S3_RETRYABLE_ERRORS))
-        return answer
+        return retrying(lambda: awaited(self.fs.loop, fetch()), (*DROPPED, *S3_RETRYABLE_ERRORS))
 
     @contextmanager
     def writing(self, path: str) -> Iterator[Sink]:
-        upload = _Upload(self.fs, path)
         try:
-            yield upload
-            upload.finish()
-        except BaseException:
-            with suppress(Exception):
-                upload.abort()
-            raise
+            with _Upload(self.fs, path).running() as sink:
+                yield sink
         finally:
             self.forget(path)
 
 
-class _Upload(Sink):
-    """Sends parts side by side, on fsspec's own loop. s3fs would send one at a time."""
-
+class _Upload(Upload):
     def __init__(self, fs: Any, path: str) -> None:
-        self._fs = fs
+        super().__init__(fs, path)
         bucket, key, _ = fs.split_path(path)
         self._object = {"Bucket": bucket, "Key": key}
-        self._part_size = PART_BYTES
-        self._most_in_flight = threads.count(threads.DISTANT)
-        self._partial = bytearray()
-        self._parts = 0
-        self._rewinds = False
-        self._header_size = 0
-        self._held: list[bytearray] = []  # the first parts, while the header may be written again
-        self._in_flight: deque[Future[dict[str, Any]]] = deque()
-        self._sent: list[dict[str, Any]] = []
 
-    def reserve(self, size: int) -> None:
-        self._part_size = max(PART_BYTES, -(-size // _MOST_PARTS))
+    def put_whole(self, data: bytes) -> None:
+        self.fs.call_s3("put_object", Body=data, **self._object)
 
-    def can_rewind(self) -> bool:
-        self._rewinds = True
-        return True
+    def begin(self) -> None:
+        started = self.fs.call_s3("create_multipart_upload", **self._object)
+        self._object["UploadId"] = started["UploadId"]
 
-    def write(self, position: int, chunks: Sequence[Chunk]) -> None:
-        if not position and self._header_size:
-            header = b"".join(chunks)  # type: ignore[arg-type]
-            for part in [*self._held, self._partial]:
-                size = min(len(part), len(header))
-                part[:size], header = header[:size], header[size:]
-            return
-        self._header_size = self._header_size or sum(map(len, chunks))
-        for chunk in chunks:
-            data = memoryview(chunk)  # type: ignore[arg-type]
-            while data:
-                if len(self._partial) == self._part_size:
-                    self._end_part()
-                room = self._part_size - len(self._partial)
-                self._partial += data[:room]
-                data = data[room:]
+    async def put_part(self, number: int, data: bytearray) -> dict[str, Any]:
+        answer = await self.fs._call_s3("upload_part", PartNumber=number, Body=data, **self._object)
+        fields = [field for field in ("ETag", "ChecksumSHA256") if field in answer]
+        return {"PartNumber": number, **{field: answer[field] for field in fields}}
 
-    def _end_part(self) -> None:
-        if not self._parts:
-            started = self._fs.call_s3("create_multipart_upload", **self._object)
-            self._object["UploadId"] = started["UploadId"]
-        holds = self._rewinds and self._parts * self._part_size < self._header_size
-        part, self._partial, self._parts = self._partial, bytearray(), self._parts + 1
-        if holds:
-            self._held.append(part)
-        else:
-            self._send(self._parts, part)
+    def complete(self, parts: list[Any]) -> None:
+        listing = {"Parts": parts}
+        self.fs.call_s3("complete_multipart_upload", MultipartUpload=listing, **self._object)
 
-    def _send(self, number: int, part: bytearray) -> None:
-        async def send() -> dict[str, Any]:
-            answer = await self._fs._call_s3(
-                "upload_part", PartNumber=number, Body=part, **self._object
-            )
-            fields = [field for field in ("ETag", "ChecksumSHA256") if field in answer]
-            return {"PartNumber": number, **{field: answer[field] for field in fields}}
-
-        self._await(self._most_in_flight - 1)
-        self._in_flight.append(asyncio.run_coroutine_threadsafe(send(), self._fs.loop))
-
-    def _await(self, most: int) -> None:
-        while len(self._in_flight) > most:
-            self._sent.append(self._in_flight[0].result())
-            self._in_flight.popleft()
-
-    def finish(self) -> None:
-        if not self._parts:
-            self._fs.call_s3("put_object", Body=bytes(self._partial), **self._object)
-            return
-        self._end_part()
-        for number, part in enumerate(self._held, 1):
-            self._send(number, part)
-        self._await(0)
-        parts = {"Parts": sorted(self._sent, key=lambda part: part["PartNumber"])}
-        self._fs.call_s3("complete_multipart_upload", MultipartUpload=parts, **self._object)
-
-    def abort(self) -> None:
-        wait(self._in_flight)  # a part that lands after the abort would be kept, and billed
-        if "UploadId" in self._object:
-            self._fs.call_s3("abort_multipart_upload", **self._object)
+    def discard(self) -> None:
+        self.fs.call_s3("abort_multipart_upload", **self._object)

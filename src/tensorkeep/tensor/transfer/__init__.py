@@ -27,8 +27,18 @@ bytes without one:
 from tensorkeep.tensor.transfer.hashing import required_checksums
 from tensorkeep.tensor.transfer.jobs import Job
 from tensorkeep.tensor.transfer.pieces import Piece
-from tensorkeep.tensor.transfer.progress import Meter, Progress
+from tensorkeep.tensor.transfer.progress import Meter, Progress, reporting
 from tensorkeep.tensor.transfer.running import check, transfer
 from tensorkeep.tensor.transfer.target import Target
 
-__all__ = ["Job", "Meter", "Piece", "Progress", "Target", "check", "required_checksums", "transfer"]
+__all__ = [
+    "Job",
+    "Meter",
+    "Piece",
+    "Progress",
+    "Target",
+    "check",
+    "reporting",
+    "required_checksums",
+    "transfer",
+]

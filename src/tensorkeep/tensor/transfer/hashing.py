@@ -11,12 +11,12 @@ import numpy as np
 from tensorkeep.errors import ChecksumError
 from tensorkeep.storage.source import as_bytes
 from tensorkeep.tensor.base import Tensor, graph_of
-from tensorkeep.tensor.checksum import AbandonedError, Checksum, sha256
+from tensorkeep.tensor.checksum import Checksum, sha256
 from tensorkeep.tensor.derived import Guarded
 from tensorkeep.tensor.table import FileData, Table
 from tensorkeep.tensor.transfer.pieces import Piece
 from tensorkeep.tensor.transfer.target import Target
-from tensorkeep.threads import VERIFY
+from tensorkeep.threads import VERIFY, AbandonedError
 
 
 def required_checksums(tensor: Tensor, every: bool = False) -> list[Checksum]:

@@ -20,7 +20,7 @@ from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer.hashing import Hashes
 from tensorkeep.tensor.transfer.jobs import Cutter, Job, JobGroup, Work
 from tensorkeep.tensor.transfer.pieces import Pages, Piece, SmallArrays, TensorBox
-from tensorkeep.tensor.transfer.progress import Meter
+from tensorkeep.tensor.transfer.progress import Meter, meter_of_load, metering
 from tensorkeep.tensor.transfer.schedule import Conditions, runs_alone, schedule, should_prefetch
 from tensorkeep.tensor.transfer.target import Target
 from tensorkeep.tensor.user_code import SharedResults, is_sharing, session, sharing
@@ -36,7 +36,10 @@ def transfer(
     table: Table, target: Target, meter: Meter | None = None, hashed: bool = False
 ) -> list[str]:
     """Move a table's bytes. With `hashed`, check every checksum and return each row's SHA-256."""
-    return _Transfer(table, target, meter, hashed).run()
+    if (of_load := meter_of_load()) is None:
+        return _Transfer(table, target, meter, hashed).run()
+    with metering(None):  # the transfers within this one are a part of its work
+        return _Transfer(table, target, meter or of_load, hashed).run()
 
 
 def check(
@@ -103,6 +106,7 @@ class _Transfer:
             lambda rests: [rest() for rest in rests],
             plan.ahead,
             self._abandon if outermost else lambda: None,
+            self._report,
         )
 
     def _only_writes(self, job: Work) -> bool:

@@ -1,0 +1,56 @@
+"""MinIO and Azurite on loopback ports, with made-up credentials."""
+
+import base64
+import os
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+
+
+@contextmanager
+def _running(command, folder, **settings):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [str(part).format(port=port) for part in command]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, cwd=folder, env=os.environ | settings, **quiet) as server:
+        try:
+            for _ in range(1200):
+                with socket.socket() as probe:
+                    if not probe.connect_ex(("127.0.0.1", port)):
+                        break
+                assert server.poll() is None, f"{command[0]} did not start"
+                time.sleep(0.1)
+            yield f"127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+@contextmanager
+def minio(extras, folder):
+    """Yields a function from a secret to storage options. It uses TLS if `folder` has certs."""
+    command = [extras / "minio/bin/minio", "server", "data", "--quiet", "--certs-dir", "certs"]
+    settings = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": "the-right-one"}
+    settings |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
+    scheme = "https" if (folder / "certs/public.crt").exists() else "http"
+    with _running([*command, "--address", "127.0.0.1:{port}"], folder, **settings) as host:
+        yield lambda secret="the-right-one": {
+            "key": "tester",
+            "secret": secret,
+            "endpoint_url": f"{scheme}://{host}",
+        }
+
+
+@contextmanager
+def azurite(extras, folder):
+    def key(secret):
+        return base64.b64encode(secret.encode()).decode()
+
+    command = [extras / "azurite/node_modules/.bin/azurite-blob", "--blobHost", "127.0.0.1"]
+    command += ["--blobPort", "{port}", "--disableTelemetry", "--skipApiVersionCheck", "--silent"]
+    with _running(command, folder, AZURITE_ACCOUNTS=f"tester:{key('the-right-one')}") as host:
+        yield lambda secret="the-right-one": {
+            "connection_string": "DefaultEndpointsProtocol=http;AccountName=tester;"
+            f"AccountKey={key(secret)};BlobEndpoint=http://{host}/tester;"
+        }
