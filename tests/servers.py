@@ -75,6 +75,8 @@ class Handler(BaseHTTPRequestHandler):
 class Web(Handler):
     def answer(self, path, files):
         data = files.get(unquote(path[1:]))
+        if self.command == "PUT":
+            return self.reply(200)
         if data is None:
             return self.reply(404)
         number = int(hashlib.sha1(data).hexdigest()[:7], 16)
@@ -156,6 +158,9 @@ class Google(Handler):
         if self.query.get("uploadType") == "resumable":
             place = f"{self.server.url}/put/{quote(json.loads(self.body)['name'], safe='')}"
             return self.reply(200, {}, {"Location": place})
+        if parts[1] == "put" and self.command == "DELETE":
+            self.server.parts.pop(name, None)
+            return self.reply(204)
         if parts[1] == "put" or "rewriteTo" in parts:
             so_far = self.server.parts.pop(name, b"") + self.body
             if self.headers.get("Content-Range", "").endswith("/*"):

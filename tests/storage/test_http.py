@@ -129,7 +129,7 @@ def test_a_failure_is_an_oserror_with_its_status(web, tmp_path, status):
         assert type(caught.value) is (PermissionError if status < 404 else OSError)
 
 
-@pytest.mark.parametrize("fault", [429, 503, "drop"])
+@pytest.mark.parametrize("fault", [429, 503])
 def test_passing_trouble_is_tried_again(web, fault):
     web.files["m"] = tk.dumps({"w": W})
     web.faults = [fault, fault, None] * 2

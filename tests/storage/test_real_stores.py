@@ -233,12 +233,16 @@ def test_tls_a_private_ca_and_a_customers_key(extras, s3fs, tmp_path, monkeypatc
         trusting = login() | {"client_kwargs": {"verify": authority}}
         s3fs.S3FileSystem(**trusting).mkdir("bucket")
         keyed = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32}
-        for options in (trusting | {"s3_additional_kwargs": keyed}, trusting):
-            tk.save({"w": BIG}, url, storage_options=options)
-            assert_same(tk.load(url, storage_options=options), {"w": BIG})
+        for own, options in (
+            (f"{url}2", trusting | {"s3_additional_kwargs": keyed}),
+            (url, trusting),
+        ):
+            tk.save({"w": BIG}, own, storage_options=options)
+            assert_same(tk.load(own, storage_options=options), {"w": BIG})
+        own_reads.clear()
         monkeypatch.setenv("AWS_CA_BUNDLE", authority)
         assert_same(tk.load(url, storage_options=login()), {"w": BIG})
-        assert own_reads
+        assert not own_reads
 
         signed = s3fs.S3FileSystem(**trusting).sign(url)
         with pytest.raises(OSError, match="certificate"):

@@ -119,7 +119,8 @@ def test_only_the_ranges_asked_for_are_fetched(s3_options, s3fs, monkeypatch):
         return response
 
     monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", counting)
-    checkpoint = tk.open("s3://bucket/ranges", storage_options=s3_options)
+    by_s3fs = s3_options | {"config_kwargs": {"read_timeout": 50}}
+    checkpoint = tk.open("s3://bucket/ranges", storage_options=by_s3fs)
     assert fetched == [65536]
     assert_same(checkpoint["w"], W)
     assert_same(checkpoint.sliced("big")[5:7], BIG[5:7])
@@ -127,7 +128,7 @@ def test_only_the_ranges_asked_for_are_fetched(s3_options, s3fs, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("fault", "error"), [("short", tk.FormatError), ("no ranges", tk.UnsupportedError)]
+    ("fault", "error"), [("empty", tk.FormatError), ("no ranges", tk.UnsupportedError)]
 )
 def test_a_bad_http_server_gives_an_error_never_wrong_values(fsspec, s3fs, fault, error):
     data = tk.dumps({"big": BIG[:100]})
@@ -135,8 +136,8 @@ def test_a_bad_http_server_gives_an_error_never_wrong_values(fsspec, s3fs, fault
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             first, last = map(int, self.headers.get("Range", f"bytes=0-{len(data)}")[6:].split("-"))
-            ranged = "Range" in self.headers and fault == "short"
-            body = data[first : last + 1][:1000] if ranged else data
+            ranged = "Range" in self.headers and fault == "empty"
+            body = data[first : last + 1][: max(0, 1000 - first)] if ranged else data
             self.send_response(206 if ranged else 200)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()

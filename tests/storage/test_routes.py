@@ -21,8 +21,6 @@ BIG = {"w": np.arange(3_000_000, dtype="f4")}
 @pytest.fixture
 def web(fsspec, aiohttp, urllib3, monkeypatch):
     monkeypatch.setattr("tensorkeep.storage.remote.failures.PAUSES", (0, 0))
-    for name in ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE"):
-        monkeypatch.delenv(name, raising=False)
     with serving(Web) as server:
         server.files["bucket/m"] = tk.dumps(BIG)
         yield server
@@ -114,21 +112,21 @@ def test_a_tls_handshake_that_stalls_is_given_up_too(urllib3, fsspec, monkeypatc
     errors = []
 
     def work(job):
-        if not job:
+        if threading.current_thread() is threading.main_thread():
             connections.append(listener.accept()[0])
             connections[0].recv(1)
-            raise ZeroDivisionError
+            raise KeyboardInterrupt
         try:
             sockets.Sockets(False).request("GET", url, {}, np.empty(1, "u1"))
         except Exception as error:
-            errors.append(error.__context__)
+            errors.append((type(error), str(error.__context__)))
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url, connections = f"https://127.0.0.1:{listener.getsockname()[1]}/", []
-        with pytest.raises(ZeroDivisionError):
+        with pytest.raises(KeyboardInterrupt):
             threads.run(work, [0, 1], 2)
         connections[0].close()
-    assert errors and "timed out" not in str(errors[0])
+    assert errors[0][0] is threads.AbandonedError and "timed out" not in errors[0][1]
 
 
 def test_s3_is_signed_with_version_4_and_opens_with_one_request_for_each_file(web, s3fs, tmp_path):
@@ -224,7 +222,7 @@ def test_an_upload_to_gcs_goes_in_parts(gcsfs, has_parts):
             failing = tensors | {"z": tk.Lazy("u1", 1, lambda: 1 / 0)}
             tk.save(failing, "gs://b/run [1]/m", **options)
         assert_same(tk.load("gs://b/run [1]/m", verify=True, **options), tensors)
-        assert not server.parts or not has_parts
+        assert not server.parts
 
 
 @linux_only

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import errno
-import os
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -36,7 +35,6 @@ class Azure(Direct):
             knows(self.fs.storage_options, *_LOGIN, "blocksize", "assume_container_exists")
             and (login is None or hasattr(login, "account_key"))
             and not self.fs.version_aware
-            and not {"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"} & os.environ.keys()
         )
 
     def link(self, file: str) -> Link:

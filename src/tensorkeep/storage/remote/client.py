@@ -90,7 +90,7 @@ class Client:
     def read(
         self, path: str, info: Info, offset: int, out: Array, kept: dict[str, Any]
     ) -> tuple[int, bool]:
-        """Fill `out`, or its start. Gives how many bytes came, and whether they are surely of that version.
+        """Fill the start of `out`. Gives its size, and whether it is surely of that version.
 
         `kept` is the client's own, for as long as this file is open in this process.
         """

@@ -57,6 +57,10 @@ class Direct(ObjectStore):
     def key(self, path: str, info: Info) -> Hashable:
         return path
 
+    def authorities(self) -> str | None:
+        """The file of certificates that the store's own client trusts, if not the usual ones."""
+        return None
+
     def __init__(self, fs: Any) -> None:
         super().__init__(fs)
         self._doubts = 0
@@ -65,7 +69,10 @@ class Direct(ObjectStore):
             with suppress(ImportError):  # an installation from before the extra had urllib3
                 from tensorkeep.storage.remote.sockets import Sockets
 
-                self._reader = self.reader_on(Sockets(self.uses_proxies, self.refuses_cookies))
+                client = weakref.proxy(self)
+                self._reader = self.reader_on(
+                    Sockets(self.uses_proxies, self.refuses_cookies, lambda: client.authorities())
+                )
 
     def reader_on(self, transport: Transport) -> Reader:
         client = weakref.proxy(self)  # so that the connections close as soon as this is freed

@@ -109,8 +109,7 @@ def translating(label: str) -> Iterator[None]:
         raise
     except Exception as error:
         failure = _translated(error, label)
-    # Outside the handler, since the client's own error would show its URL in a traceback.
-    raise failure
+    raise failure from None  # the client's own error would show its URL in a traceback
 
 
 def without_private_names(text: str) -> str:

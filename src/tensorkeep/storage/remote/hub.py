@@ -80,8 +80,11 @@ class Hub(Direct):
             any(used is default is not None for used, default in factories)
             and knows(self.fs.storage_options, "endpoint", "token", "expand_info")
             and not hub.constants.HF_HUB_OFFLINE
-            and not os.environ.get("REQUESTS_CA_BUNDLE")
         )
+
+    def authorities(self) -> str | None:
+        is_requests = hasattr(hub.utils._http, "_GLOBAL_BACKEND_FACTORY")  # and not httpx
+        return os.environ.get("REQUESTS_CA_BUNDLE" if is_requests else "SSL_CERT_FILE") or None
 
     def link(self, file: tuple[str, ...]) -> Link:
         with self._lock():

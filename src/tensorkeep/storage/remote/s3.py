@@ -13,7 +13,7 @@ from s3fs.core import S3_RETRYABLE_ERRORS
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage.remote.client import ChangedError, Info, described
 from tensorkeep.storage.remote.direct import Direct, knows
-from tensorkeep.storage.remote.failures import awaited, retrying
+from tensorkeep.storage.remote.failures import StatusError, awaited, retrying
 from tensorkeep.storage.remote.http import DROPPED, drain
 from tensorkeep.storage.remote.ranged import Link
 from tensorkeep.storage.remote.uploads import Upload
@@ -49,20 +49,23 @@ class S3(Direct):
             knows(fs.storage_options, *_LOGIN, *_PLACE, "client_kwargs", "config_kwargs")
             and knows(fs.client_kwargs, *_PLACE, *_KEYS)
             and knows(fs.config_kwargs, *_CONFIG)
-            and not os.environ.get("REQUESTS_CA_BUNDLE")
         )
+
+    def authorities(self) -> str | None:
+        setting = self.fs.session.get_config_variable("ca_bundle")
+        return setting or os.environ.get("REQUESTS_CA_BUNDLE") or None
 
     def link(self, file: str) -> Link:
         bucket, key, _ = self.fs.split_path(file)
 
         async def sign() -> str:
             await self.fs.set_session()
-            if not key or self.fs.session.get_config_variable("ca_bundle"):
-                raise ValueError("A bucket or a private CA is for s3fs")
             events = (await self.fs.get_s3(bucket)).meta.events
             events.register_first("choose-signer.s3", _keep_version_4, "tensorkeep")
             return str(await self.fs._url(file))
 
+        if not key:
+            raise StatusError(404)  # as for any other folder
         return Link(awaited(self.fs.loop, sign()))
 
     def version_of(self, headers: Any) -> dict[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 import ssl
 import urllib.request
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -75,7 +76,13 @@ class Sockets(Transport):
     dropped = (HTTPError, OSError)
     is_optional = True
 
-    def __init__(self, uses_proxies: bool, refuses_cookies: bool = False) -> None:
+    def __init__(
+        self,
+        uses_proxies: bool,
+        refuses_cookies: bool = False,
+        authorities: Callable[[], str | None] = lambda: None,
+    ) -> None:
+        self._authorities = authorities
         self._uses_proxies = uses_proxies
         self._refuses_cookies = refuses_cookies
         self._managers: dict[tuple[str, str], urllib3.PoolManager] = {}
@@ -90,7 +97,8 @@ class Sockets(Transport):
     def _new_manager(self, scheme: str, host: str) -> urllib3.PoolManager:
         options: dict[str, Any] = {"maxsize": _MOST_IDLE}
         if scheme == "https":
-            options["ssl_context"] = ssl.create_default_context()  # or each connection makes one
+            # One for all connections, since each would otherwise load the certificates again.
+            options["ssl_context"] = ssl.create_default_context(cafile=self._authorities())
         proxies = urllib.request.getproxies() if self._uses_proxies else {}
         proxy = proxies.get(scheme) or proxies.get("all")
         if proxy and not urllib.request.proxy_bypass(host):
