@@ -55,13 +55,15 @@ def stall_on(rank, ranks, folder):
     times = [[], []]
     with tk.CheckpointManager(folder / f"ours{ranks}", keep=1, **options) as manager:
         sides = [lambda step: manager.save(step, {"m": model, "o": optimizer}), theirs]
-        for step in range(6):
+        for step in range(12):
             for side in (step % 2, 1 - step % 2):
                 dist.barrier()
                 start = time.perf_counter()
                 future = sides[side](step)
                 times[side].append(time.perf_counter() - start)
                 future.result()
+    dist.all_reduce(slowest := torch.tensor(times), dist.ReduceOp.MAX)  # which holds up the step
+    times = slowest.tolist()
     ours, other = (median(own[1:]) for own in times)
     if not rank:
         print(f"Stall on {ranks}: {ours:.3f} s, async_save {other:.3f} s: {other / ours:.2f} times")

@@ -43,7 +43,9 @@ def test_arrays_of_any_layout_change_where_they_lie(tiny_chunks):
         assert_same(fused[:, 1::2], state(2)["a"])
 
 
-def test_a_failure_changes_nothing(tiny_chunks):
+@pytest.mark.parametrize("most_held", [0, 1 << 20])
+def test_a_failure_changes_nothing(tiny_chunks, monkeypatch, most_held):
+    monkeypatch.setattr("tensorkeep.deltas.applying._MOST_HELD", most_held)
     delta = delta_of(state(1), state(0))
     almost, b = state(0), state(0)["b"]
     almost["b"][-1] = 0
@@ -101,7 +103,9 @@ def test_after_ctrl_c_at_any_block_the_same_delta_finishes_the_job(tiny_chunks, 
     assert half_done > 5
 
 
-def test_a_delta_from_a_server_is_fetched_once(aiohttp, fsspec):
+@pytest.mark.parametrize("most_held", [0, 1 << 20])
+def test_a_delta_from_a_server_is_fetched_once(aiohttp, fsspec, monkeypatch, most_held):
+    monkeypatch.setattr("tensorkeep.deltas.applying._MOST_HELD", most_held)
     rng = np.random.default_rng(0)
     live, new = ({"w": rng.random(100_000)} for _ in "ab")
     with serving(Web) as server:

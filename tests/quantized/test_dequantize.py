@@ -487,6 +487,16 @@ def test_a_weight_with_too_many_or_too_few_axes_is_refused(tensors, config):
         plain(tensors, quant_method=config)
 
 
+@pytest.mark.parametrize("shape", [(4,), (0, 4)])
+def test_a_vector_or_an_empty_weight_with_a_scale_is_refused(shape):
+    tensors = {"m.weight": np.ones(shape, "i1"), "m.weight_scale": np.ones((), "f4")}
+    groups = {"g": {"targets": ["Linear"], "weights": {"num_bits": 8}}}
+    with pytest.raises(tk.FormatError, match="does not fit its config"):
+        plain(
+            tensors, quant_method="compressed-tensors", format="int-quantized", config_groups=groups
+        )
+
+
 def test_an_unknown_mode_of_mlx_is_refused():
     tensors = {"m.weight": np.ones((2, 4), "u4"), "m.scales": np.ones((2, 1), "u1")}
     with pytest.raises(tk.UnsupportedError, match="mode 'binary'"):

@@ -1,11 +1,8 @@
 """The two routes of reading a store: when each is taken, and that both survive a bad server."""
 
-import gc
 import json
-import os
 import socket
 import threading
-import time
 from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
@@ -227,19 +224,37 @@ def test_an_upload_to_gcs_goes_in_parts(gcsfs, has_parts):
 
 @linux_only
 def test_connections_are_reused_and_close_with_the_checkpoint(web):
-    def open_sockets():
-        time.sleep(0.2)  # for the server's ends
-        return len(os.listdir("/proc/self/fd"))
-
-    tk.load(f"{web.url}/bucket/m")
-    gc.collect()
-    gc.disable()
-    try:
-        before, running = open_sockets(), threading.active_count()
-        checkpoint = tk.open(f"{web.url}/bucket/m", threads=1)
+    code = """
+        import gc, os, sys, threading, tensorkeep as tk
+        tk.load(sys.argv[1])
+        gc.collect()
+        gc.disable()
+        def state():
+            return len(os.listdir("/proc/self/fd")), threading.active_count()
+        before = state()
+        checkpoint = tk.open(sys.argv[1], threads=1)
         tk.load(checkpoint)
-        assert open_sockets() == before + 2
+        print(state()[0] - before[0])
+        tk.load(checkpoint, threads=8)
         del checkpoint
-        assert (open_sockets(), threading.active_count()) == (before, running)
-    finally:
-        gc.enable()
+        print(state() == before)
+    """
+    assert run_python(code, f"{web.url}/bucket/m").split() == ["1", "True"]
+
+
+def test_another_packages_file_system_may_stand_for_a_known_protocol(fsspec):
+    from fsspec.asyn import AsyncFileSystem
+
+    data = tk.dumps(BIG)
+
+    class Other(AsyncFileSystem):
+        protocol = ("other", "abfs")
+
+        async def _info(self, path):
+            return {"type": "file", "size": len(data)}
+
+        async def _cat_file(self, path, start, end):
+            return data[start:end]
+
+    fsspec.register_implementation("other", Other, clobber=True)
+    assert_same(tk.load("other://bucket/m"), BIG)

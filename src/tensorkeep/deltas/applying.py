@@ -21,7 +21,7 @@ from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.derived import Guarded
 from tensorkeep.tensor.overlap import overlapping
-from tensorkeep.tensor.stored import Stored
+from tensorkeep.tensor.stored import InMemory, Stored
 from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import Target, check, required_checksums, transfer
 from tensorkeep.tree.filling import can_be_filled, check_has_room
@@ -32,6 +32,7 @@ from tensorkeep.tree.nodes import is_module, is_tensor
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_MOST_HELD = 64 << 20  # bytes of changes
 _REBUILD = (
     "Open the full checkpoint, adapt it with tensorkeep.adapters.delta, and load that into a "
     "model that fits it."
@@ -51,7 +52,7 @@ def apply_delta(target: Any, source: Openable, **open_options: Unpack[SourceOpti
         A mapping's values are writable numpy arrays, or torch or cupy tensors on any device. Names
         match with or without the `module.` and `_orig_mod.` of DDP and `torch.compile`.
     source : path, URL, bytes or file object
-        The delta. One from a store is fetched once, into a temporary file.
+        The delta. One from a store is fetched only once.
     **open_options
         These options of `open`: `storage_options`, `stem`, `variant` and `threads`.
 
@@ -183,7 +184,9 @@ def _check_fit(olds: dict[str, Tensor], stored: dict[str, str], delta: Delta) ->
 
 def _at_hand(changes: Tensor, stack: ExitStack) -> Tensor:
     """The changes, verified, where a second read costs little and needs no network."""
-    changes = Guarded(changes, False, True)
+    changes = Guarded(changes, True, True)
+    if changes.spec.size <= _MOST_HELD:
+        return InMemory(loading.read(changes), "")
     if not changes.needs & (threads.DISTANT | threads.IN_ORDER):
         check(required_checksums(changes))
         return changes

@@ -14,6 +14,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Hashable, Sequence
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
@@ -154,6 +155,7 @@ class _IntoDevices(Target):
                 data = data[size:]
 
 
+@cache
 def named(name: str) -> Framework:
     framework: Framework = importlib.import_module(f"{__name__}.{name}").FRAMEWORK
     return framework

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -210,6 +211,28 @@ class _Upload(Upload):
                 source = source[part.numel() :]
 
 
+@lru_cache(256)  # a model has few shapes, and a background save's caller waits for this
+def _box_of_rank(shape: Shape, cuts: tuple[tuple[int, int, Any], ...]) -> Reindex | None:
+    """Cut each axis's indices as torch cuts a tensor, and see whether this rank's make a box.
+
+    Each cut is the length of an axis of the mesh, this rank's place on it, and the placement.
+    """
+    indices: dict[int, Any] = {}
+    for size, place, placement in cuts:
+        if not placement.is_replicate():
+            axis = placement.dim
+            lengths = [n if i == axis else 1 for i, n in enumerate(shape)]
+            own = indices.get(axis, torch.arange(shape[axis], device=_CPU).view(lengths))
+            indices[axis] = placement._split_tensor(own, size, with_padding=False)[0][place]
+    box = list(map(range, shape))
+    for axis, own in indices.items():
+        first = int(own.min()) if own.numel() else 0
+        box[axis] = range(first, first + own.numel())
+        if not torch.equal(own.flatten(), torch.arange(first, box[axis].stop, device=_CPU)):
+            return None
+    return Reindex.box(box)
+
+
 class Torch(Framework):
     name = "torch"
 
@@ -338,33 +361,19 @@ class Torch(Framework):
         coordinate = mesh.get_coordinate()
         if coordinate is None:  # this rank is not in the mesh
             return piece, Reindex.box([range(0)] * value.dim())
-        # Cut each axis's indices as torch cuts the tensor, and see which come here.
-        indices: dict[int, Any] = {}
-        for size, place, placement in zip(mesh.shape, coordinate, value.placements, strict=True):
-            if not placement.is_replicate():
-                axis = getattr(placement, "dim", None)
-                if axis is None:
-                    raise TypeError(
-                        f"Tensor {quoted(name)} has the placement {placement}, so no rank has its "
-                        "values. Redistribute it to Shard or Replicate first."
-                    )
-                shape = [n if i == axis else 1 for i, n in enumerate(value.shape)]
-                own = indices.get(axis, torch.arange(shape[axis], device=_CPU).view(shape))
-                indices[axis] = placement._split_tensor(own, size, with_padding=False)[0][place]
-        box = list(map(range, value.shape))
-        is_box = self.describe(value, name).element is not F4
-        for axis, own in indices.items():
-            first = int(own.min()) if own.numel() else 0
-            box[axis] = range(first, first + own.numel())
-            is_box = is_box and torch.equal(
-                own.flatten(), torch.arange(first, box[axis].stop, device=_CPU)
+        if partial := [p for p in value.placements if not (p.is_replicate() or hasattr(p, "dim"))]:
+            raise TypeError(
+                f"Tensor {quoted(name)} has the placement {partial[0]}, so no rank has its "
+                "values. Redistribute it to Shard or Replicate first."
             )
-        if not is_box or tuple(map(len, box)) != tuple(piece.shape):
+        cuts = tuple(zip(mesh.shape, coordinate, value.placements, strict=True))
+        box = _box_of_rank(tuple(value.shape), cuts)
+        if box is None or box.shape != piece.shape or self.describe(value, name).element is F4:
             raise TypeError(
                 f"This rank's piece of tensor {quoted(name)} is not the one box of it that "
                 f"{value.placements} stand for. Redistribute it to plain Shard placements first."
             )
-        return piece, Reindex.box(box)
+        return piece, box
 
     def fill(self, table: Table, values: Sequence[Any]) -> None:
         super().fill(table, values)

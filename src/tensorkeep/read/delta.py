@@ -13,6 +13,7 @@ from tensorkeep.format import changes, delta_record
 from tensorkeep.format.delta_record import BLOCKS, CHANGES, Grid, damaged
 from tensorkeep.format.dtypes import U8, Array, Spec
 from tensorkeep.read.opener import IsDeltaError, Openable, open_contents
+from tensorkeep.storage.source import reading_from
 from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import Reindex, Tensor, readable
 from tensorkeep.tensor.contents import Contents, Origin
@@ -54,7 +55,12 @@ class Delta:
         grids = {name: Grid(spec.shape) for name, spec in self.record.tensors.items()}
         if str(blocks.spec) != f"U32 {[sum([grid.count for grid in grids.values()]), 2]}":
             raise damaged(self.label, "has a table of blocks that does not fit its tensors")
-        crcs, sizes = np.array(loading.read(Guarded(blocks, False, True))).T
+        # It follows the header, so from a store it has mostly come with that.
+        extent = blocks.extent()
+        assert extent
+        data = np.frombuffer(extent.source.read(extent.offset, extent.size), np.uint8)
+        with reading_from({extent.source: ([extent.offset], [data])}):
+            crcs, sizes = loading.read(Guarded(blocks, True, True)).T
         edges = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
         if edges[-1] != self.changes.spec.size:
             raise damaged(self.label, "has a table of blocks that does not fit its changes")

@@ -381,7 +381,7 @@ def read_location(location: Location, options: Options) -> Contents:
                 raise ValueError(_NOT_A_FOLDER.format(location.label))
             contents = _read_file(source, location, options)
         if contents is not None:
-            return _weights(contents, location.label)
+            return contents if contents.delta is None else _weights(contents, location.label)
     raise Error(
         f"{location.label} was replaced {_ATTEMPTS} times while it was being opened. Try again "
         "later."

@@ -82,7 +82,9 @@ class Module:
         self._matcher = matcher
         keeps = _takes(module.state_dict, "keep_vars")
         self._entries = module.state_dict(keep_vars=True) if keeps else module.state_dict()
-        self._live = {id(own): own for own in chain(module.parameters(), module.buffers())}
+        parts = dict(module.named_modules(remove_duplicate=False))
+        tables = [table for own in parts.values() for table in (own._parameters, own._buffers)]
+        self._live = {id(own): own for t in tables for own in t.values() if own is not None}
         self._copies: dict[str, tuple[Tensor, skeleton.Slot]] = {}  # by key
         self._wholes: dict[str, Whole] = {}
         self._values: dict[str, Any] = {}
@@ -90,7 +92,6 @@ class Module:
         self._others: dict[str, Any] = {}  # containers that are matched by their structure
         self._versions: dict[str, Any] | None = matcher.notes.versions.get(path or "")
         self.on_meta: list[str] = []  # the buffers that no checkpoint holds
-        parts = dict(module.named_modules(remove_duplicate=False))
         custom = {name: own for name, own in parts.items() if _is_custom(own)}
         if _is_own(module, "load_state_dict"):
             custom = {"": module}
@@ -142,9 +143,14 @@ class Module:
         map_tree(self._others, leaf, lambda *_: None, matcher.is_whole, start=self.path)
         self._match_ties()
         self._match_unused()
-        covered = {frameworks.named("torch").identity(e) for e in self._leaves() if not _is_lazy(e)}
+        if any(own.is_meta for own in self._live.values()):
+            self._match_meta_buffers()
+
+    def _match_meta_buffers(self) -> None:
+        identity, matcher = frameworks.named("torch").identity, self._matcher
+        covered = {identity(own) for own in self._leaves() if not _is_lazy(own)}
         for key, buffer in self.module.named_buffers():
-            if buffer.is_meta and frameworks.named("torch").identity(buffer) not in covered:
+            if buffer.is_meta and identity(buffer) not in covered:
                 self.on_meta.append(self._start + key)
                 matcher.report.missing.append(self.on_meta[-1])
 
@@ -154,7 +160,8 @@ class Module:
         return [own for own in found if isinstance(own, sys.modules["torch"].Tensor)]
 
     def _is_judged(self, key: str) -> bool:
-        return key.startswith(self._judged) or unwrapped(key).startswith(self._judged)
+        judged = self._judged
+        return bool(judged) and (key.startswith(judged) or unwrapped(key).startswith(judged))
 
     def _respelled(self, key: str, old: int, new: int) -> str:
         """A key with the other side's wrappers. Side 0 is the checkpoint, and 1 the module."""

@@ -96,10 +96,11 @@ def plan(tensors: Any, settings: Settings) -> SavePlan:
     if not common and (aliases or settings.checksums or tree) and holds_torch(table):
         common = dict(TORCH_METADATA)
     table = table.without(aliases)
-    first, *rest = (
-        [table] if settings.shard_size is None else cut_shards(table, settings.shard_size)
-    )
-    shards = [Shard(first, {**common, records.TREE: tree} if tree else common, settings.checksums)]
+    head = {**common, records.TREE: tree} if tree else common
+    if settings.shard_size is None and not aliases:
+        return SavePlan([FilePlan(table, head or None, settings.checksums)], {})
+    first, *rest = cut_shards(table, settings.shard_size) if settings.shard_size else [table]
+    shards = [Shard(first, head, settings.checksums)]
     return lay_out(shards + [Shard(part, common, settings.checksums) for part in rest], aliases)
 
 

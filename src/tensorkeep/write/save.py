@@ -19,6 +19,8 @@ from tensorkeep.write.settings import Destination, SaveOptions, checked, setting
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+_PLAIN = settings_of()
+
 
 def save(
     tensors: Mapping[str, Any],
@@ -170,7 +172,11 @@ def dumps(
     >>> len(tk.dumps({"w": np.zeros(2, "float32")}))
     72
     """
-    [file], _ = plan(tensors, settings_of(metadata=metadata, dedup=dedup, checksums=checksums))
+    is_plain = metadata is None and dedup == "tied" and not checksums  # worth 5% of a small save
+    settings = (
+        _PLAIN if is_plain else settings_of(metadata=metadata, dedup=dedup, checksums=checksums)
+    )
+    [file], _ = plan(tensors, settings)
     threads = delivery_of(tensors).threads if threads is None else threads
     if threads is None:
         return to_bytes(file)

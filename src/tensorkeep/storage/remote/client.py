@@ -16,7 +16,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -178,21 +178,25 @@ class ObjectStore(Client):
 
     def info(self, path: str, again: bool) -> Info:
         self.forget(path)
-        return self.described(awaited(self.fs.loop, self.fs._info(path)))
+        found = awaited(self.fs.loop, self.fs._info(path))
+        self.has_bucket = True
+        return self.described(found)
 
     def described(self, info: Mapping[str, Any]) -> Info:
         return described(info)
 
     def lacks_bucket(self, path: str) -> bool:
-        if not self.has_bucket:
+        def is_absent(look: Callable[[str], object]) -> bool:
             try:
                 self.forget(bucket := path.lstrip("/").partition("/")[0])
-                self.fs.info(bucket)
+                look(bucket)
             except Exception as error:  # credentials for one folder may not look at its bucket
-                if isinstance(error, FileNotFoundError) and status_of(error) in (None, 404):
-                    return True
-            self.has_bucket = True
-        return False
+                return isinstance(error, FileNotFoundError) and status_of(error) in (None, 404)
+            return False
+
+        # Some stores describe no bucket, and list it all the same.
+        self.has_bucket = self.has_bucket or not (is_absent(self.fs.info) and is_absent(self.fs.ls))
+        return not self.has_bucket
 
     def read(
         self, path: str, info: Info, offset: int, out: Array, kept: dict[str, Any]

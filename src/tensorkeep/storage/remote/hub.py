@@ -101,7 +101,9 @@ class Hub(Direct):
         # The Hub's own answer, before it redirects to its storage, names the content by its hash.
         own = answer.first or answer.headers
         tag = (own.get("X-Linked-ETag") or own.get("ETag", "")).removeprefix("W/").strip('"')
-        return answer.size, tag in info.version.values()
+        if not (is_sure := tag in info.version.values()):
+            reader.forget(self.key(path, info))  # it may lead to another version for good
+        return answer.size, is_sure
 
     def own_read(self, path: str, info: Info, offset: int, out: Array) -> tuple[int, bool]:
         return self.read_by(self._own, path, info, offset, out)

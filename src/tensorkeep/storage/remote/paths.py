@@ -18,7 +18,14 @@ from tensorkeep.format.dtypes import Array
 from tensorkeep.storage import atomic
 from tensorkeep.storage.local import LocalPath
 from tensorkeep.storage.location import Location, Support
-from tensorkeep.storage.remote.client import HEAD_BYTES, Cached, ChangedError, Client, Info
+from tensorkeep.storage.remote.client import (
+    HEAD_BYTES,
+    Cached,
+    ChangedError,
+    Client,
+    Info,
+    ObjectStore,
+)
 from tensorkeep.storage.remote.failures import (
     MissingBucketError,
     missing_bucket,
@@ -28,16 +35,17 @@ from tensorkeep.storage.remote.failures import (
 from tensorkeep.storage.sinks import Chunk, Sink
 from tensorkeep.storage.source import CHUNK_BYTES, Mode, Source, changed, confirm_later, short_read
 
-# Protocol -> the module and class of its client. Every other store gets one request at a time.
+# Protocol -> the module and class of its client, and the package whose file system that knows.
+# Every other store gets one request at a time.
 _CLIENTS = {
-    "memory": ("client", "Memory"),
-    "abfs": ("azure", "Azure"),
-    "gs": ("google", "Google"),
-    "http": ("http", "Http"),
-    "s3": ("s3", "S3"),
-    "hf": ("hub", "Hub"),
+    "memory": ("client", "Memory", "fsspec"),
+    "abfs": ("azure", "Azure", "adlfs"),
+    "gs": ("google", "Google", "gcsfs"),
+    "http": ("http", "Http", "fsspec"),
+    "s3": ("s3", "S3", "s3fs"),
+    "hf": ("hub", "Hub", "huggingface_hub"),
 }
-_LEAST_SHARE = 512 << 10  # of one read, for a thread
+_LEAST_SHARE = 256 << 10  # of one read, for a thread
 
 
 def _protocols(fs: Any) -> tuple[str, ...]:
@@ -49,7 +57,9 @@ def _client_for(fs: Any) -> Client:
         return Cached(fs, _client_for(fs.fs))
     for protocol in _protocols(fs):
         if protocol in _CLIENTS:
-            module, name = _CLIENTS[protocol]
+            module, name, package = _CLIENTS[protocol]
+            if not any(kind.__module__.startswith(package) for kind in type(fs).__mro__):
+                return ObjectStore(fs) if fs.async_impl else Client(fs)
             client: Client = getattr(importlib.import_module(f"{__package__}.{module}"), name)(fs)
             return client
     return Client(fs)

@@ -108,9 +108,12 @@ class Reader:
         self.has_worked = True
         return link, answer._replace(first=link.first)
 
+    def forget(self, file: Hashable) -> None:
+        self._links.pop(file, None)
+
     def info(self, path: str, again: bool, version_of: Callable[[Any], dict[str, str]]) -> Info:
         """A file's size, version and first bytes. Not by HEAD, which a signed URL refuses."""
-        self._links.pop(path, None)
+        self.forget(path)
         head = np.empty(1 if again else HEAD_BYTES, np.uint8)
         answer = self.get(path, 0, head)
         size = 0 if answer.status == 416 else answer.total()
