@@ -120,6 +120,11 @@ def _tensors_of(target: Any) -> dict[str, Any]:
                 f"Tensor {quoted(name)} is read-only, or of a kind that cannot change. Load it "
                 "with mode='copy', or adapt the full checkpoint with tensorkeep.adapters.delta."
             )
+        if hasattr(value, "device_mesh"):
+            raise TypeError(
+                f"Tensor {quoted(name)} is a DTensor, and a delta is checked against whole "
+                f"tensors. {_REBUILD}"
+            )
         if getattr(frameworks.owner_of(value), "name", "") == "torch":
             as_tensor(value, name)  # refuses those with no plain values of their own
             check_has_room(value, name)

@@ -11,9 +11,11 @@ from tensorkeep.format import skeleton
 from tensorkeep.read.delta import Delta
 from tensorkeep.read.opener import IsDeltaError, Openable, OpenOptions, open_contents
 from tensorkeep.storage.source import prefetch, reading_from
-from tensorkeep.tensor.base import graph_of, readable
+from tensorkeep.tensor.base import Tensor, graph_of, readable
 from tensorkeep.tensor.checksum import Checksum
 from tensorkeep.tensor.contents import Contents
+from tensorkeep.tensor.loading import stream
+from tensorkeep.tensor.patched import Patched
 from tensorkeep.tensor.stored import Stored
 from tensorkeep.tensor.transfer import Meter, Progress, Target, check, required_checksums
 from tensorkeep.threads import capped
@@ -59,7 +61,7 @@ def verify(
 ) -> Verification:
     """Check a checkpoint's structure and all its checksums. Zip files are checked by their CRCs.
 
-    A delta is checked by itself. Whether it fits a base shows only when it is applied.
+    A delta is checked by itself. To see whether it fits a base, verify the adapted Checkpoint.
 
     Parameters
     ----------
@@ -107,7 +109,9 @@ def verify(
                     problems.append(str(error))
         checksums = list({id(own): own for group in found for own in group}.values())
         problems += _damage(checksums, progress)
+        problems += (misfits := _misfits(tensors))
     checked = sum([bool(group) and all(own.passed for own in group) for group in found])
+    checked = 0 if misfits else checked
     return Verification(list(dict.fromkeys(problems)), checked)
 
 
@@ -118,6 +122,18 @@ def _opened(source: Openable, options: Any) -> tuple[Contents, list[str]]:
         delta = Delta(found.contents, found.label)
         return delta.contents, _tree_problems(delta.contents, delta.record.names())
     return contents, _tree_problems(contents, contents.table)
+
+
+def _misfits(tensors: list[Tensor]) -> list[str]:
+    """A delta's checksums are of its result, so only applying it checks them."""
+    problems = []
+    for node in graph_of(*tensors):
+        try:
+            if isinstance(node, Patched):
+                stream(node, lambda values: None)
+        except Error as error:
+            problems.append(str(error))
+    return problems
 
 
 def _damage(checksums: list[Checksum], progress: Progress | None) -> list[str]:
