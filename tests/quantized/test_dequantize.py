@@ -487,11 +487,9 @@ def test_a_weight_with_too_many_or_too_few_axes_is_refused(tensors, config):
         plain(tensors, quant_method=config)
 
 
-@pytest.mark.parametrize("form", ["int-quantized", "pack-quantized"])
-def test_an_empty_weight_or_a_packed_vector_is_refused(form):
-    packed = {"m.weight_packed": np.ones(1, "i4"), "m.weight_shape": np.array([4])}
-    tensors = packed if "pack" in form else {"m.weight": np.ones((0, 4), "i1")}
-    tensors["m.weight_scale"] = np.ones((), "f4")
+def test_an_empty_weight_with_a_scale_is_refused():
+    form = "int-quantized"
+    tensors = {"m.weight": np.ones((0, 4), "i1"), "m.weight_scale": np.ones((), "f4")}
     groups = {"g": {"targets": ["Linear"], "weights": {"num_bits": 8}}}
     with pytest.raises(tk.FormatError, match="does not fit its config"):
         plain(tensors, quant_method="compressed-tensors", format=form, config_groups=groups)

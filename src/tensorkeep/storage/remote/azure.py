@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import errno
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from fsspec.asyn import sync
@@ -65,13 +65,8 @@ class Azure(Direct):
                 errno.EIO, f"The store's copy has {copy.status}: {copy.status_description}"
             )
 
-    @contextmanager
-    def writing(self, path: str) -> Iterator[Sink]:
-        try:
-            with _Upload(self.fs, path).running() as sink:
-                yield sink
-        finally:
-            self.forget(path)
+    def writing(self, path: str) -> AbstractContextManager[Sink]:
+        return _Upload(self, path).running()
 
 
 class _Upload(Upload):

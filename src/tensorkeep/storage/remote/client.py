@@ -102,8 +102,11 @@ class Client:
     def open(self, path: str, info: Info) -> Any:
         return self.fs.open(path, "rb", cache_type="none")
 
+    def writing(self, path: str) -> AbstractContextManager[Sink]:
+        return self.writing_in_turn(path)
+
     @contextmanager
-    def writing(self, path: str) -> Iterator[Sink]:
+    def writing_in_turn(self, path: str) -> Iterator[Sink]:
         file = self.fs.open(path, "wb")
         try:
             yield FileSink(file)

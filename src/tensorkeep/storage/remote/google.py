@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage.remote import ranged
-from tensorkeep.storage.remote.client import Client, Info, place
+from tensorkeep.storage.remote.client import Info, place
 from tensorkeep.storage.remote.direct import Direct, knows
 from tensorkeep.storage.remote.failures import awaited
 from tensorkeep.storage.remote.ranged import Link, Reader
@@ -62,20 +62,17 @@ class Google(Direct):
 
     @contextmanager
     def writing(self, path: str) -> Iterator[Sink]:
-        try:
-            with ExitStack() as stack, _Upload(self.fs, path, stack).running() as sink:
-                yield sink
-        finally:
-            self.forget(path)
+        with ExitStack() as stack, _Upload(self, path, stack).running() as sink:
+            yield sink
 
 
 class _Upload(Upload):
     """The XML API's multipart upload. Where that is refused, gcsfs sends one part at a time."""
 
-    def __init__(self, fs: Any, path: str, stack: ExitStack) -> None:
-        super().__init__(fs, path)
-        bucket, key, _ = fs.split_path(path)
-        self._url = f"{fs._location}/{bucket}/{quote(key)}"
+    def __init__(self, client: Google, path: str, stack: ExitStack) -> None:
+        super().__init__(client, path)
+        bucket, key, _ = self.fs.split_path(path)
+        self._url = f"{self.fs._location}/{bucket}/{quote(key)}"
         self._stack = stack
         self._in_turn: Sink | None = None
         self._position = 0
@@ -84,7 +81,7 @@ class _Upload(Upload):
         return False
 
     def put_whole(self, data: bytes) -> None:
-        with Client(self.fs).writing(self.path) as sink:
+        with self._client.writing_in_turn(self.path) as sink:
             sink.write(0, [data])
 
     def begin(self) -> None:
@@ -95,7 +92,7 @@ class _Upload(Upload):
             _, answer = self.fs.call("POST", f"{self._url}?uploads", headers=kind)
             self._id = ElementTree.fromstring(answer).findall("{*}UploadId")[0].text
         except Exception:
-            self._in_turn = self._stack.enter_context(Client(self.fs).writing(self.path))
+            self._in_turn = self._stack.enter_context(self._client.writing_in_turn(self.path))
 
     def send(self, number: int, part: bytearray) -> None:
         if self._in_turn is None:

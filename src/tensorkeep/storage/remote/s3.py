@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -96,19 +96,14 @@ class S3(Direct):
 
         return retrying(lambda: awaited(self.fs.loop, fetch()), (*DROPPED, *S3_RETRYABLE_ERRORS))
 
-    @contextmanager
-    def writing(self, path: str) -> Iterator[Sink]:
-        try:
-            with _Upload(self.fs, path).running() as sink:
-                yield sink
-        finally:
-            self.forget(path)
+    def writing(self, path: str) -> AbstractContextManager[Sink]:
+        return _Upload(self, path).running()
 
 
 class _Upload(Upload):
-    def __init__(self, fs: Any, path: str) -> None:
-        super().__init__(fs, path)
-        bucket, key, _ = fs.split_path(path)
+    def __init__(self, client: S3, path: str) -> None:
+        super().__init__(client, path)
+        bucket, key, _ = self.fs.split_path(path)
         self._object = {"Bucket": bucket, "Key": key}
 
     def put_whole(self, data: bytes) -> None:

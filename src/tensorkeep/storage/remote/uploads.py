@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from tensorkeep import threads
+from tensorkeep.storage.remote.client import Client
 from tensorkeep.storage.sinks import Chunk, Sink
 
 PART_BYTES = 5 << 20  # the least that S3 and GCS take
@@ -36,8 +37,8 @@ class Upload(Sink):
     def discard(self) -> None:
         """Drop the parts of an upload that has begun."""
 
-    def __init__(self, fs: Any, path: str) -> None:
-        self.fs, self.path = fs, path
+    def __init__(self, client: Client, path: str) -> None:
+        self.fs, self.path, self._client = client.fs, path, client
         self._part_size = PART_BYTES
         self._most_in_flight = max(1, threads.count(threads.DISTANT) // 2)  # each holds a part
         self._partial = bytearray()
@@ -116,3 +117,5 @@ class Upload(Sink):
                 if self._parts:
                     self.discard()
             raise
+        finally:
+            self._client.forget(self.path)
