@@ -50,6 +50,8 @@ for fixture_name, module_name in LIBRARIES.items():
 
 
 def pytest_collection_modifyitems(config, items):
+    # These fork thousands of times, which takes far longer once torch and its like are loaded.
+    items.sort(key=lambda item: not item.path.name.endswith("_faults.py"))
     if not SCOPE and not config.option.keyword:
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]

@@ -32,8 +32,7 @@ def test_the_public_names_are_the_intended_ones():
         "values",
     }
     expected = (
-        "adapt aliases cast close concat dequantize infos map metadata raw rename renumber select "
-        "sliced "
-        "split tie transpose"
+        "adapt aliases cast close concat dequantize infos map metadata partition raw rename "
+        "renumber select sliced split tie transpose"
     )
     assert members == set(expected.split())
