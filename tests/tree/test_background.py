@@ -79,7 +79,7 @@ def test_a_failure_is_never_lost(path, how):
 
 def test_a_wrong_argument_raises_at_once(path):
     with tk.BackgroundSaver() as saver:
-        for options, error in [({"threads": 0}, ValueError), ({"checksum": True}, TypeError)]:
+        for options, error in [({"dedup": "all"}, ValueError), ({"checksum": True}, TypeError)]:
             with pytest.raises(error, match=next(iter(options))):
                 saver.save({"w": W}, path, **options)
         with pytest.raises(tk.ChecksumError):

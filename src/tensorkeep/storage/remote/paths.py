@@ -45,7 +45,7 @@ _CLIENTS = {
     "s3": ("s3", "S3", "s3fs"),
     "hf": ("hub", "Hub", "huggingface_hub"),
 }
-_LEAST_SHARE = 256 << 10  # of one read, for a thread
+_LEAST_SHARE = 512 << 10  # of one read, for a thread
 
 
 def _protocols(fs: Any) -> tuple[str, ...]:
