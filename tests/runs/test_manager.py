@@ -132,7 +132,7 @@ def test_a_step_stands_alone_and_a_run_says_what_it_is(tmp_path):
     manager = run(tmp_path / "run", [1, 2, 3, 4], reuse=True)
     with pytest.raises(FileNotFoundError, match="step-00000004"):
         tk.open(tmp_path / "run")
-    shutil.copytree(manager.path(3), tmp_path / "copy")
+    shutil.copytree(manager.path(3), tmp_path / "copy", copy_function=shutil.copy)
     shutil.rmtree(manager.path(3))
     assert tk.load_tree(tmp_path / "copy")["step"] == 3 and loaded(manager) == 4
 
