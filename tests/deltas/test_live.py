@@ -154,6 +154,23 @@ def test_a_state_dict_of_copies_is_refused(torch):
         tk.apply_delta(model, delta_of(model.state_dict(), {}))
 
 
+def test_the_example_follows_through_a_store_and_gets_past_a_lost_delta(
+    torch, transformers, fsspec
+):
+    example, place = runpy.run_path(str(EXAMPLE)), "memory://weight-sync"
+    trained, served = torch.nn.Linear(40, 40), torch.nn.Linear(40, 40).bfloat16()
+    assert example["catch_up"](served, place, None) is None
+    weights = step = None
+    for number in range(6):
+        trained.weight.data[number] += 1
+        weights = example["publish"](trained, place, number, weights, 4)
+        if number == 3:
+            fsspec.filesystem("memory").rm(f"{place}/delta-3.safetensors")
+        step = example["catch_up"](served, place, step)
+        assert step == (2 if number == 3 else number)
+    assert tk.diff(served.state_dict(), weights).equal
+
+
 @posix_only
 @pytest.mark.slow
 def test_a_server_joins_late_and_follows_real_steps(published, transformers, fsspec, tmp_path):
