@@ -82,7 +82,7 @@ INTERRUPTED = """
     signal.alarm(60)
     checkpoint = tk.open(sys.argv[1], storage_options=json.loads(sys.argv[2]))
     for work in (tk.load, tk.dumps, lambda own: tk.load(own.map(abs))):
-        threading.Timer(0.4, os.kill, [os.getpid(), signal.SIGINT]).start()
+        threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
         try:
             work(checkpoint)
         except KeyboardInterrupt:
@@ -96,7 +96,7 @@ INTERRUPTED = """
 def test_ctrl_c_ends_a_stalled_download_and_leaves_no_thread(web, route, fault):
     url, options = route
     if "config_kwargs" in options:
-        options["config_kwargs"] = {"read_timeout": 1e6}
+        options["config_kwargs"] = {"read_timeout": 1e6, "retries": {"max_attempts": 1000}}
     web.faults, web.always = [None] * (2 if "config_kwargs" in options else 1), fault
     assert run_python(INTERRUPTED, url, json.dumps(options)).split() == ["0"] * 3
 
