@@ -181,7 +181,9 @@ def open(
         copy = mode != "view"
     else:
         data = _as_source(source, own_mode)
-        contents = _weights(read_source(data, options), data.label)
+        contents = read_source(data, options)
+        if contents.delta is not None:
+            raise _is_delta(contents, data.label)
     if keys and (isinstance(source, Mapping) or not contents.is_rooted):
         from tensorkeep.read.subtree import subtree
 
@@ -200,9 +202,7 @@ class IsDeltaError(FormatError):
         return FormatError, self.args
 
 
-def _weights(contents: Contents, label: str) -> Contents:
-    if contents.delta is None:
-        return contents
+def _is_delta(contents: Contents, label: str) -> IsDeltaError:
     error = IsDeltaError(
         f"{label} is a delta, which holds only the changes to another checkpoint. Apply it with "
         + advice(
@@ -212,10 +212,7 @@ def _weights(contents: Contents, label: str) -> Contents:
         )
     )
     error.contents, error.label = contents, label
-    try:
-        raise error
-    finally:
-        del error  # or its traceback would hold it, and with it the open file
+    return error
 
 
 _NOT_A_FOLDER = "{} is not a folder, and a stem or a variant picks among a folder's checkpoints."
@@ -381,7 +378,9 @@ def read_location(location: Location, options: Options) -> Contents:
                 raise ValueError(_NOT_A_FOLDER.format(location.label))
             contents = _read_file(source, location, options)
         if contents is not None:
-            return contents if contents.delta is None else _weights(contents, location.label)
+            if contents.delta is not None:
+                raise _is_delta(contents, location.label)
+            return contents
     raise Error(
         f"{location.label} was replaced {_ATTEMPTS} times while it was being opened. Try again "
         "later."

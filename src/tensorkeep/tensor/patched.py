@@ -28,9 +28,7 @@ class Step(NamedTuple):
 
     label: str
     crcs: Array  # of each new block
-    edges: (
-        Array  # where each block's bytes start among the delta's changes, and where the last ends
-    )
+    edges: Array  # where each block starts among the changes, and where the last one ends
     needs_base: bool  # False if every block is stored whole
 
 

@@ -97,9 +97,7 @@ def restore(
         template = _visit(
             template, lambda _, node: copies.get(id(node), node), same_type_as, _is_long
         )
-    return _Restoration(template, source, False, Filling(None, progress), None, open_options).run(
-        strict
-    )
+    return _Restoration(template, source, False, None, progress, open_options).run(strict)
 
 
 def load_into(
@@ -166,9 +164,7 @@ def load_into(
     >>> tk.load_into(state, "run.safetensors").loaded, state["step"]
     (['w', 'step'], 9)
     """
-    return _Restoration(target, source, True, Filling(device, progress), device, open_options).run(
-        strict
-    )[1]
+    return _Restoration(target, source, True, device, progress, open_options).run(strict)[1]
 
 
 def _visit(tree: Any, leaf: Any, container: Any, is_whole: Any = lambda *_: False) -> Any:
@@ -194,8 +190,8 @@ class _Restoration:
         tree: Any,
         source: Openable,
         in_place: bool,
-        filling: Filling,
         device: Any,
+        progress: Progress | None,
         options: Any,
     ) -> None:
         if isinstance(tree, (str, os.PathLike, Checkpoint)) and not isinstance(
@@ -213,7 +209,7 @@ class _Restoration:
         self._tree = tree
         self._in_place = in_place
         self._device = device
-        self._filling = filling
+        self._filling = Filling(device, progress)
         self._leaves: dict[str, tuple[Any, bool]] = {}  # each with whether it is filled in place
         self._parts: dict[str, stateful.Whole] = {}
         self._modules: list[modules.Module] = []
