@@ -161,6 +161,45 @@ def test_a_killed_save_leaves_the_old_checkpoint_and_the_next_clears_up(store):
     assert store.listing() == [file.rpartition("/")[2] for file in result.files]
 
 
+def test_every_request_to_s3_outlasts_botocores_patience(extras, s3fs, tmp_path, monkeypatch):
+    from aiobotocore.client import AioBaseClient
+    from botocore.exceptions import ClientError
+
+    call, refused = AioBaseClient._make_api_call, set()
+
+    async def busy_at_first(self, operation, fields):
+        request = operation, *map(fields.get, ("Key", "Prefix", "PartNumber", "Range"))
+        if request not in refused:
+            refused.add(request)
+            answer = {"Error": {"Code": "503"}, "ResponseMetadata": {"HTTPStatusCode": 503}}
+            raise ClientError(answer, operation)
+        return await call(self, operation, fields)
+
+    def broken():
+        yield from [np.ones(1 << 20)] * 3
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("tensorkeep.storage.remote.failures.PAUSES", (0,) * 4)
+    with real_stores.minio(extras, tmp_path) as login:
+        own, url = login() | {"config_kwargs": {"read_timeout": 50}}, "s3://bucket/m"
+        fs = s3fs.S3FileSystem(**own)
+        fs.mkdir("bucket")
+        monkeypatch.setattr(AioBaseClient, "_make_api_call", busy_at_first)
+        for tensors in ({"a": W, "b": BIG}, {"a": -W, "b": -BIG}):
+            tk.save(tensors, url, max_shard_size=24, storage_options=own)
+            assert_same(tk.load(url, storage_options=own), tensors)
+        cached = {"s3": own, "simplecache": {"cache_storage": str(tmp_path / "cache")}}
+        assert_same(tk.load(f"simplecache::{url}", storage_options=cached), tensors)
+        with pytest.raises(KeyboardInterrupt):
+            tk.save({"w": tk.Lazy("float64", 4 << 20, broken)}, f"{url}2", storage_options=own)
+        monkeypatch.undo()
+        assert not fs.list_multipart_uploads("bucket") and len(fs.find("bucket")) == 3
+    assert {operation for operation, *_ in refused} >= {
+        *("HeadObject", "GetObject", "ListObjectsV2", "PutObject", "CopyObject", "DeleteObject"),
+        *("CreateMultipartUpload", "UploadPart", "CompleteMultipartUpload", "AbortMultipartUpload"),
+    }
+
+
 def test_an_upload_holds_a_few_parts(server):
     scheme, login = server
     code = f"""

@@ -45,6 +45,17 @@ def test_short_and_broken_answers_are_continued(web, route):
     assert_same(tk.load(route[0], storage_options=route[1]), BIG)
 
 
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_a_busy_server_is_asked_again(web, route, status):
+    web.faults = [status] * 2
+    checkpoint = tk.open(route[0], storage_options=route[1])
+    web.faults = [status] * 2
+    assert_same(checkpoint.sliced("w")[-9:], BIG["w"][-9:])
+    web.always = status
+    with pytest.raises(OSError, match=f"answered {status}"):
+        checkpoint.sliced("w")[-9:]
+
+
 def test_a_change_between_two_parts_of_one_answer_is_seen(web, route):
     checkpoint = tk.open(route[0], storage_options=route[1])
     web.longest = 1000
@@ -96,7 +107,7 @@ INTERRUPTED = """
 def test_ctrl_c_ends_a_stalled_download_and_leaves_no_thread(web, route, fault):
     url, options = route
     if "config_kwargs" in options:
-        options["config_kwargs"] = {"read_timeout": 1e6, "retries": {"max_attempts": 1000}}
+        options["config_kwargs"] = {"read_timeout": 1e6, "retries": {"max_attempts": 0}}
     web.faults, web.always = [None] * (2 if "config_kwargs" in options else 1), fault
     assert run_python(INTERRUPTED, url, json.dumps(options)).split() == ["0"] * 3
 

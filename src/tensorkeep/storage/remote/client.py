@@ -18,7 +18,8 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import fsspec
 import numpy as np
@@ -28,6 +29,8 @@ from tensorkeep.format.dtypes import Array
 from tensorkeep.storage.location import Support
 from tensorkeep.storage.remote.failures import awaited, status_of
 from tensorkeep.storage.sinks import FileSink, Sink
+
+T = TypeVar("T")
 
 HEAD_BYTES = 64 << 10  # holds most headers, and costs less than a second request
 # Not "time" or anything with "access", which a read changes.
@@ -60,6 +63,10 @@ class Client:
     def turn(self) -> AbstractContextManager[object]:
         return _ONE_AT_A_TIME() if self.needs & threads.IN_ORDER else nullcontext()
 
+    def patiently(self, request: Callable[[], T]) -> T:
+        """Make a request. A subclass repeats it if the store's own client gives up too soon."""
+        return request()
+
     def join(self, folder: str, name: str) -> str:
         return f"{folder.rstrip('/')}/{name}" if folder else name
 
@@ -83,7 +90,8 @@ class Client:
 
     def names(self, path: str) -> list[str]:
         self.forget(path)
-        paths = [found.rstrip("/") for found in self.fs.ls(path, detail=False)]
+        listed = self.patiently(lambda: self.fs.ls(path, detail=False))
+        paths = [found.rstrip("/") for found in listed]
         # A store that marks a folder with an empty object lists that too.
         return [found.rpartition("/")[2] for found in paths if found != path.rstrip("/")]
 
@@ -126,7 +134,7 @@ class Client:
         return Support(True, bool(fs.async_impl or type(fs).cp_file is not base.cp_file), renames)
 
     def copy(self, path: str, to: str) -> None:
-        self.fs.cp_file(path, to)
+        self.patiently(lambda: self.fs.cp_file(path, to))
 
     def move(self, path: str, to: str) -> None:
         if self.support().renames_freely:
@@ -136,7 +144,7 @@ class Client:
             self.remove(path)
 
     def remove(self, path: str) -> None:
-        self.fs.rm_file(path)
+        self.patiently(lambda: self.fs.rm_file(path))
 
     def commits_at_once(self, folder: str) -> bool:
         return False
@@ -171,7 +179,7 @@ class Memory(Client):
 
 
 class ObjectStore(Client):
-    """Bears many requests at once, and its own client retries them."""
+    """Bears many requests at once."""
 
     needs = threads.DISTANT
     gap = 256 << 10  # what one connection brings while a request makes its round trip
@@ -181,7 +189,7 @@ class ObjectStore(Client):
 
     def info(self, path: str, again: bool) -> Info:
         self.forget(path)
-        found = awaited(self.fs.loop, self.fs._info(path))
+        found = self.patiently(lambda: awaited(self.fs.loop, self.fs._info(path)))
         self.has_bucket = True
         return self.described(found)
 
@@ -278,7 +286,7 @@ class Cached(Client):
     def read(
         self, path: str, info: Info, offset: int, out: Array, kept: dict[str, Any]
     ) -> tuple[int, bool]:
-        count, _ = super().read(path, info, offset, out, kept)
+        count, _ = self._inner.patiently(partial(super().read, path, info, offset, out, kept))
         return count, self._copies_whole
 
     @contextmanager

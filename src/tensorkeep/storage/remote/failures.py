@@ -6,7 +6,7 @@ import asyncio
 import errno
 import random
 import re
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -84,20 +84,36 @@ def is_passing(status: int) -> bool:
     return status in (408, 429) or status >= 500
 
 
-def retrying(call: Callable[[], T], dropped: tuple[type[BaseException], ...]) -> T:
+def _pause_after(error: Exception, least: float) -> float:
+    asked = min(error.pause, _LONGEST_PAUSE) if isinstance(error, StatusError) else 0
+    # Spread out, or all threads would come back at once. `random` itself is the caller's.
+    return max(least, asked) * random.SystemRandom().uniform(1, 1.5)
+
+
+def retrying(call: Callable[[], T], dropped: tuple[type[BaseException], ...] = ()) -> T:
     """Try again after throttling, a server's error or a connection that `dropped`."""
-    for pause in PAUSES:
+    for least in PAUSES:
         try:
             return call()
-        except StatusError as error:
-            if not is_passing(error.status):
+        except Exception as error:
+            if not (isinstance(error, dropped) or is_passing(status_of(error) or 0)):
                 raise
-            pause = max(pause, min(error.pause, _LONGEST_PAUSE))
-        except dropped:
-            pass
-        # Spread out, or all threads would come back at once. `random` itself is the caller's.
-        threads.pause(pause * random.SystemRandom().uniform(1, 1.5))
+            pause = _pause_after(error, least)
+        threads.pause(pause)
     return call()
+
+
+async def retrying_on_the_loop(call: Callable[[], Awaitable[T]]) -> T:
+    """As `retrying`, for a request that no thread waits for."""
+    for least in PAUSES:
+        try:
+            return await call()
+        except Exception as error:
+            if not is_passing(status_of(error) or 0):
+                raise
+            pause = _pause_after(error, least)
+        await asyncio.sleep(pause)
+    return await call()
 
 
 @contextmanager

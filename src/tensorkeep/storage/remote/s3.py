@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from email.utils import parsedate_to_datetime
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from s3fs.core import S3_RETRYABLE_ERRORS
 
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage.remote.client import ChangedError, Info, described
 from tensorkeep.storage.remote.direct import Direct, knows
-from tensorkeep.storage.remote.failures import StatusError, awaited, retrying
+from tensorkeep.storage.remote.failures import StatusError, awaited, retrying, retrying_on_the_loop
 from tensorkeep.storage.remote.http import DROPPED, drain
 from tensorkeep.storage.remote.ranged import Link
 from tensorkeep.storage.remote.uploads import Upload
 from tensorkeep.storage.sinks import Sink
+
+T = TypeVar("T")
 
 _LOGIN = ("anon", "key", "secret", "token", "username", "password", "profile")
 _PLACE = ("endpoint_url", "region_name", "use_ssl", "cache_regions")
@@ -42,6 +45,13 @@ class S3(Direct):
         super().__init__(fs)
         # Older releases of s3fs send requester_pays with only some of their requests.
         fs.s3_additional_kwargs = {**fs.req_kw, **fs.s3_additional_kwargs}
+
+    def patiently(self, request: Callable[[], T]) -> T:
+        """Since 1.44, botocore gives up on a 500 or a 503 within a quarter of a second.
+
+        Its retries also come from one small quota, which parallel requests use up at once.
+        """
+        return retrying(request)
 
     def is_understood(self) -> bool:
         fs = self.fs
@@ -106,21 +116,24 @@ class _Upload(Upload):
         bucket, key, _ = self.fs.split_path(path)
         self._object = {"Bucket": bucket, "Key": key}
 
+    def _call(self, method: str, **fields: Any) -> Any:
+        return self._client.patiently(partial(self.fs.call_s3, method, **fields, **self._object))
+
     def put_whole(self, data: bytes) -> None:
-        self.fs.call_s3("put_object", Body=data, **self._object)
+        self._call("put_object", Body=data)
 
     def begin(self) -> None:
-        started = self.fs.call_s3("create_multipart_upload", **self._object)
-        self._object["UploadId"] = started["UploadId"]
+        self._object["UploadId"] = self._call("create_multipart_upload")["UploadId"]
 
     async def put_part(self, number: int, data: bytearray) -> dict[str, Any]:
-        answer = await self.fs._call_s3("upload_part", PartNumber=number, Body=data, **self._object)
+        answer = await retrying_on_the_loop(
+            partial(self.fs._call_s3, "upload_part", PartNumber=number, Body=data, **self._object)
+        )
         fields = [field for field in ("ETag", "ChecksumSHA256") if field in answer]
         return {"PartNumber": number, **{field: answer[field] for field in fields}}
 
     def complete(self, parts: list[Any]) -> None:
-        listing = {"Parts": parts}
-        self.fs.call_s3("complete_multipart_upload", MultipartUpload=listing, **self._object)
+        self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
 
     def discard(self) -> None:
-        self.fs.call_s3("abort_multipart_upload", **self._object)
+        self._call("abort_multipart_upload")
