@@ -3,9 +3,12 @@
 import base64
 import os
 import socket
+import ssl
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from urllib.error import HTTPError
+from urllib.request import urlopen
 
 
 @contextmanager
@@ -27,6 +30,16 @@ def _running(command, folder, **settings):
             server.kill()
 
 
+def _await_health(url, certificate):
+    """MinIO listens before it is ready, and answers 503 until then."""
+    context = ssl.create_default_context(cafile=certificate if certificate.exists() else None)
+    for _ in range(1200):
+        with suppress(HTTPError), urlopen(url, timeout=60, context=context):
+            return
+        time.sleep(0.1)
+    raise TimeoutError("MinIO did not get ready")
+
+
 @contextmanager
 def minio(extras, folder):
     """Yields a function from a secret to storage options. It uses TLS if `folder` has certs."""
@@ -35,6 +48,7 @@ def minio(extras, folder):
     settings |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
     scheme = "https" if (folder / "certs/public.crt").exists() else "http"
     with _running([*command, "--address", "127.0.0.1:{port}"], folder, **settings) as host:
+        _await_health(f"{scheme}://{host}/minio/health/cluster", folder / "certs/public.crt")
         yield lambda secret="the-right-one": {
             "key": "tester",
             "secret": secret,

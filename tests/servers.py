@@ -57,6 +57,12 @@ class Handler(BaseHTTPRequestHandler):
             server.busy += 1
             server.most_busy = max(server.most_busy, server.busy)
             fault = server.faults.pop(0) if server.faults else server.always
+            server.lock.notify_all()
+            text, count = server.gathers
+            if text in self.path and not server.lock.wait_for(
+                lambda: server.most_busy >= count, 30
+            ):
+                server.gathers = "", 0
         time.sleep(server.delay)
         with server.lock:
             server.busy -= 1
@@ -220,6 +226,7 @@ class Server(ThreadingHTTPServer):
 
     def reset(self):
         self.log, self.faults, self.headers = [], [], []
+        self.gathers = "", 0  # requests with this in their path wait until so many are under way
         self.sent = self.wholes = self.busy = self.most_busy = 0
 
     def handle_error(self, request, address):
@@ -229,7 +236,7 @@ class Server(ThreadingHTTPServer):
 @contextmanager
 def serving(handler):
     with Server(("127.0.0.1", 0), handler) as server:
-        server.files, server.lock, server.ended = {}, threading.Lock(), threading.Event()
+        server.files, server.lock, server.ended = {}, threading.Condition(), threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.parts = {}
         server.reset()

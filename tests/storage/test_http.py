@@ -34,13 +34,14 @@ def put_shards(server, folder, tensors=LAYERS):
 
 
 def test_headers_come_side_by_side_and_neighbours_share_a_request(web, tmp_path):
-    web.delay = 0.05
+    web.gathers = "-of-", 5
     checkpoint = tk.open(put_shards(web, tmp_path), verify=True)
     assert (len(web.log), web.most_busy) == (7, 5)  # five shards, and the index twice
     web.reset()
     assert_same(tk.load(checkpoint), LAYERS)
     assert len(web.log) <= 20 and web.sent == sum(array.nbytes for array in LAYERS.values())
     web.reset()
+    web.delay = 0.05
     tk.load(checkpoint, threads=1)
     assert web.most_busy == 1
 
@@ -79,9 +80,10 @@ def test_any_transform_of_any_format_reads_ahead(web, tmp_path, kind, change):
 
 def test_a_column_slice_takes_few_requests_or_takes_them_at_once(web):
     array = np.arange(48 * 100_000, dtype="f4").reshape(48, -1)
-    web.files["m"], web.delay = tk.dumps({"w": array}), 0.02
+    web.files["m"] = tk.dumps({"w": array})
     sliced = tk.open(f"{web.url}/m").sliced("w")
     web.reset()
+    web.gathers = "m", 9
     assert_same(sliced[:, :100], array[:, :100])
     assert web.sent == 48 * 400 and web.most_busy > 8
     web.reset()

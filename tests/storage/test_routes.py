@@ -221,11 +221,10 @@ def test_an_upload_to_gcs_goes_in_parts(gcsfs, has_parts):
     tensors = {name: BIG["w"] + i for i, name in enumerate("ab")}
     with serving(Google) as server:
         options = {"storage_options": {"token": "anon", "endpoint_url": server.url, "project": "p"}}
-        server.has_parts, server.delay = has_parts, 0.1
+        server.has_parts, server.gathers = has_parts, ("partNumber", 3)
         tk.save(tensors, "gs://b/run [1]/m", checksums=True, **options)
         assert len([path for _, path in server.log if "partNumber" in path]) == 5 * has_parts
         assert server.most_busy > 2 or not has_parts
-        server.delay = 0
         with pytest.raises(ZeroDivisionError):
             failing = tensors | {"z": tk.Lazy("u1", 1, lambda: 1 / 0)}
             tk.save(failing, "gs://b/run [1]/m", **options)

@@ -268,11 +268,22 @@ def test_filling_a_module_holds_little_besides_it(torch, path):
 def killed_and_resumed(code, tmp_path):
     """The file of a run that was killed after step 25, and that of one that was not."""
 
+    head = """
+        import os, random, signal, sys, time, numpy, tensorkeep
+        path, stop = sys.argv[1], int(sys.argv[2])
+        random.seed(0), numpy.random.seed(0)
+
+        def die(step):
+            if step == stop:
+                signal.alarm(120)
+                while tensorkeep.CheckpointManager(path).latest != step // 10 * 10:
+                    time.sleep(0.01)
+                os.kill(os.getpid(), signal.SIGKILL)
+    """
+
     def run(name, stop):
-        head = "import os, signal, sys, time\npath, stop = sys.argv[1], int(sys.argv[2])\n"
-        head += "import random, numpy; random.seed(0); numpy.random.seed(0)\n"
-        head += "die = lambda step: step == stop and (time.sleep(0.5), os.kill(os.getpid(), 9))\n"
-        command = [sys.executable, "-c", head + textwrap.dedent(code), tmp_path / name, str(stop)]
+        program = textwrap.dedent(head) + textwrap.dedent(code)
+        command = [sys.executable, "-c", program, tmp_path / name, str(stop)]
         return subprocess.run(command, check=False).returncode
 
     assert run("broken", 25) == -signal.SIGKILL
