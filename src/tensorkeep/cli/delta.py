@@ -4,9 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorkeep.cli.terminal import SEE_JSON, json_values, say, say_json, say_some, say_table
+from tensorkeep.cli.terminal import (
+    SEE_JSON,
+    json_values,
+    say,
+    say_extras,
+    say_json,
+    say_some,
+    say_table,
+)
 from tensorkeep.display.outline import counted, human_size
-from tensorkeep.errors import quoted
 from tensorkeep.read.delta import Delta
 from tensorkeep.transform.choice import compiled
 
@@ -37,10 +44,8 @@ def show(delta: Delta, patterns: list[str], as_json: bool) -> None:
         rows.append([name, own["dtype"], str(own["shape"]), own["state"], size])
     say_table(rows, [4])
     say()
-    say_some([f"alias: {name} -> {target}" for name, target in record.aliases.items()], SEE_JSON)
     say_some([f"dropped: {name}" for name in record.dropped], SEE_JSON)
-    say_some([f"metadata: {key} = {text[:200]}" for key, text in record.metadata.items()], SEE_JSON)
-    say_some([f"value: {name} = {quoted(value, 100)}" for name, value in plain.items()], SEE_JSON)
+    say_extras(record.aliases, record.metadata, plain)
     held, full = (sum([own[k] for own in tensors.values()]) for k in ("delta_nbytes", "nbytes"))
     say(
         f"A delta: {human_size(held)} of changes, for {counted(len(tensors), 'tensor')} of "

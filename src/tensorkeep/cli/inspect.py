@@ -18,12 +18,12 @@ from tensorkeep.cli.terminal import (
     json_values,
     progress_bar,
     say,
+    say_extras,
     say_json,
     say_some,
     say_table,
 )
 from tensorkeep.display.outline import Node, counted, human_size, outline, runs
-from tensorkeep.errors import quoted
 from tensorkeep.read.delta import Delta
 from tensorkeep.read.opener import IsDeltaError
 
@@ -98,16 +98,7 @@ def run(args: argparse.Namespace) -> int:
     say()
     bad = {name: own for name, own in (stats or {}).items() if own.nan or own.inf}
     say_some([f"not finite: {n} ({s.nan:,} NaN, {s.inf:,} inf)" for n, s in bad.items()], SEE_JSON)
-    say_some(
-        [f"alias: {name} -> {target}" for name, target in checkpoint.aliases.items()], SEE_JSON
-    )
-    values = {
-        k: v if len(v) <= 200 else v[:200] + "... (see meta)"
-        for k, v in checkpoint.metadata.items()
-    }
-    say_some([f"metadata: {key} = {value}" for key, value in values.items()], SEE_JSON)
-    plain = _plain_values(checkpoint)
-    say_some([f"value: {name} = {quoted(value, 100)}" for name, value in plain.items()], SEE_JSON)
+    say_extras(checkpoint.aliases, checkpoint.metadata, _plain_values(checkpoint))
     say(
         root.totals()
         + (f", {counted(len(checkpoint.aliases), 'alias')}" if checkpoint.aliases else "")

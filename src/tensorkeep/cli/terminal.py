@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tensorkeep.errors import Error, printable, redacted
+from tensorkeep.errors import Error, printable, quoted, redacted
 
 SEE_JSON = " (--json lists them all)"
 _MOST_LINES = 20
@@ -50,6 +50,16 @@ def say_some(lines: Sequence[str], rest: str) -> None:
         say(line)
     if len(lines) > _MOST_LINES:
         say(f"... and {len(lines) - _MOST_LINES:,} more{rest}")
+
+
+def say_extras(
+    aliases: Mapping[str, str], metadata: Mapping[str, str], plain: Mapping[str, Any]
+) -> None:
+    """What a file holds beside its tensors."""
+    say_some([f"alias: {name} -> {target}" for name, target in aliases.items()], SEE_JSON)
+    cut = {k: v if len(v) <= 200 else v[:200] + "... (see --json)" for k, v in metadata.items()}
+    say_some([f"metadata: {key} = {value}" for key, value in cut.items()], SEE_JSON)
+    say_some([f"value: {name} = {quoted(value, 100)}" for name, value in plain.items()], SEE_JSON)
 
 
 def say_json(value: Any) -> None:
