@@ -196,7 +196,11 @@ def test_a_wrong_base_raises_and_a_chain_names_the_step_to_blame(tmp_path):
         (tmp_path / f"step{i}").write_bytes(delta)
     with pytest.raises(tk.ChecksumError, match=r"step2 does not give.*another base.*skipped"):
         applied(states[0], *[tmp_path / f"step{i}" for i in (0, 2, 3)]).sliced("w")[0]
-    assert tk.verify(applied(states[0], deltas[0])).checked == 2
+    calls = []
+    assert (
+        tk.verify(applied(states[0], deltas[0]), progress=lambda *c: calls.append(c)).checked == 2
+    )
+    assert calls == sorted(calls) and calls[-1][0] == calls[-1][1] > states[0]["w"].nbytes
     assert "another base" in tk.verify(applied(states[0], deltas[1])).problems[0]
     old = states[0]
     for base in (old | {"frozen": -old["frozen"]}, {"w": old["w"]}, old | {"w": W}, old | {"x": W}):

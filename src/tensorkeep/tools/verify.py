@@ -11,13 +11,13 @@ from tensorkeep.format import skeleton
 from tensorkeep.read.delta import Delta
 from tensorkeep.read.opener import IsDeltaError, Openable, OpenOptions, open_contents
 from tensorkeep.storage.source import prefetch, reading_from
-from tensorkeep.tensor.base import Tensor, graph_of, readable
+from tensorkeep.tensor.base import graph_of, readable
 from tensorkeep.tensor.checksum import Checksum
 from tensorkeep.tensor.contents import Contents
-from tensorkeep.tensor.loading import stream
 from tensorkeep.tensor.patched import Patched
 from tensorkeep.tensor.stored import Stored
-from tensorkeep.tensor.transfer import Meter, Progress, Target, check, required_checksums
+from tensorkeep.tensor.table import Table
+from tensorkeep.tensor.transfer import Meter, Progress, Target, check, required_checksums, transfer
 from tensorkeep.threads import capped
 
 if TYPE_CHECKING:
@@ -108,8 +108,11 @@ def verify(
                 except Error as error:
                     problems.append(str(error))
         checksums = list({id(own): own for group in found for own in group}.values())
-        problems += _damage(checksums, progress)
-        problems += (misfits := _misfits(tensors))
+        patched = [node for node in graph_of(*tensors) if isinstance(node, Patched)]
+        total = sum([own.size for own in checksums if not own.passed])
+        meter = Meter(progress, total + sum([node.spec.nbytes for node in patched]))
+        problems += _damage(checksums, meter)
+        problems += (misfits := _misfits(patched, meter))
     checked = sum([bool(group) and all(own.passed for own in group) for group in found])
     checked = 0 if misfits else checked
     return Verification(list(dict.fromkeys(problems)), checked)
@@ -124,23 +127,21 @@ def _opened(source: Openable, options: Any) -> tuple[Contents, list[str]]:
     return contents, _tree_problems(contents, contents.table)
 
 
-def _misfits(tensors: list[Tensor]) -> list[str]:
+def _misfits(patched: list[Patched], meter: Meter) -> list[str]:
     """A delta's checksums are of its result, so only applying it checks them."""
     problems = []
-    for node in graph_of(*tensors):
+    for node in patched:
         try:
-            if isinstance(node, Patched):
-                stream(node, lambda values: None)
+            transfer(Table.of_tensors({"": node}), Target(), meter)
         except Error as error:
             problems.append(str(error))
     return problems
 
 
-def _damage(checksums: list[Checksum], progress: Progress | None) -> list[str]:
+def _damage(checksums: list[Checksum], meter: Meter) -> list[str]:
     findings = _Findings()
     try:
-        total = sum([own.size for own in checksums if not own.passed])
-        check(checksums, findings, Meter(progress, total))
+        check(checksums, findings, meter)
     except Error:  # something cannot even be read, so take each by itself
         for own in checksums:
             try:
