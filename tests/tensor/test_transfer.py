@@ -20,7 +20,6 @@ from tensorkeep.tensor.transfer import Meter, Target, transfer
 from tensorkeep.tensor.transfer.jobs import Cutter
 from tensorkeep.tensor.transfer.pieces import Pages
 from tensorkeep.tensor.transfer.running import _Transfer
-from tensorkeep.threads import AbandonedError
 from tensorkeep.write.intake import take_in
 
 ARRAYS = {
@@ -267,10 +266,25 @@ def test_mapped_pages_are_released_in_runs_of_about_two_chunks():
     assert source == [(100, 160), (260, 160), (420, 80)]
 
 
-def test_a_cancelled_meter_stops_its_transfers():
-    (meter := Meter(None, 0)).cancel()
-    with pytest.raises(AbandonedError):
-        transfer(take_in(ARRAYS), target := Recording(True), meter)
+def test_a_failure_stops_the_transfers_beside_it():
+    has_begun, is_given_up = threading.Event(), threading.Event()
+
+    class Waiting(Recording):
+        def put(self, job, chunks):
+            super().put(job, chunks)
+            with threads.waking(is_given_up.set):
+                has_begun.set()
+                assert is_given_up.wait(20)
+
+    def work(job):
+        if threading.current_thread() is threading.main_thread():
+            assert has_begun.wait(20)
+            raise KeyboardInterrupt
+        transfer(take_in(ARRAYS), target)
+
+    target = Waiting(True)
+    with pytest.raises(KeyboardInterrupt):
+        threads.run(work, [0, 1], 2)
     assert len(target.puts) == 1
 
 

@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from linecache import getline
 
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 from support import W, assert_same, posix_only, run_python
 
 import tensorkeep as tk
+from tensorkeep import threads
 
 
 class Gated(io.BytesIO):
@@ -118,6 +120,22 @@ def test_a_failure_after_the_saver_is_dropped_still_warns():
             thread.join()
         del thread
         gc.collect()
+
+
+def test_a_save_outlives_the_failure_of_the_call_that_it_began_in(tiny_chunks):
+    tensors, file, once = {"w": np.arange(999.0)}, Gated(), [None]
+
+    def save_and_fail(job):
+        with suppress(IndexError):
+            once.pop()
+            saver.save(tensors, file)
+        raise ZeroDivisionError
+
+    with tk.BackgroundSaver() as saver:
+        with pytest.raises(ZeroDivisionError):
+            threads.run(save_and_fail, [0, 1], 2)
+        file.gate.set()
+    assert_same(tk.loads(file.getvalue()), tensors)
 
 
 def test_a_save_waits_for_the_one_before_it():

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import Context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -67,7 +68,9 @@ class _Save:
     def start(self) -> None:
         # At exit, nothing would wait for a new thread.
         if threading.main_thread().is_alive():
-            thread = threading.Thread(target=self._run, name="tensorkeep saver", daemon=False)
+            # A free-threaded Python would pass on the context of whatever call this one is within.
+            run = partial(Context().run, self._run)
+            thread = threading.Thread(target=run, name="tensorkeep saver", daemon=False)
             with suppress(RuntimeError):  # no more threads may start
                 thread.start()
                 self.thread = thread

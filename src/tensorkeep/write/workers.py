@@ -79,7 +79,6 @@ def write_files(
             range(len(files)),
             count,
             lambda _: report(),
-            on_failure=meter.cancel if meter else lambda: None,
             tick=report,
         )
         return

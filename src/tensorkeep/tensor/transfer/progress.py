@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from tensorkeep.threads import AbandonedError
-
 Progress = Callable[[int, int], object]
 
 
@@ -22,15 +20,8 @@ class Meter:
         self._done = done
         self._steps: deque[int] = deque()
         self._owner = threading.get_ident()
-        self._cancelled = False
-
-    def cancel(self) -> None:
-        """Make every transfer that uses this meter stop, because one of them has failed."""
-        self._cancelled = True
 
     def add(self, nbytes: int = 0) -> None:
-        if self._cancelled:
-            raise AbandonedError
         if self._progress is not None:
             self._steps.append(nbytes)
             if threading.get_ident() == self._owner:

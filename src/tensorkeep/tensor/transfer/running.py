@@ -123,6 +123,7 @@ class _Transfer:
             self._run_group(job)
             return self._report
         try:
+            threads.check_wanted()
             requests = job.requests()
             cache = prefetch(requests) if should_prefetch(job, len(requests), in_caller) else {}
             if in_caller:
