@@ -193,6 +193,23 @@ def test_an_archive_whose_files_share_a_position_is_read_in_turn(fsspec, tmp_pat
         list(executor.map(read, range(1000)))
 
 
+@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
+def test_a_download_that_breaks_off_does_not_stay_in_a_cache(web, tmp_path, cache):
+    web.files["m"], url = tk.dumps(LAYERS), f"{cache}::{web.url}/m"
+    options = {cache: {"cache_storage": str(tmp_path)}}
+    assert_same(tk.load(url, storage_options=options), LAYERS)
+    max(tmp_path.iterdir(), key=lambda file: file.stat().st_size).unlink()
+    web.always = "drop"
+    with pytest.raises(OSError) as caught:
+        tk.load(url, storage_options=options)
+    assert "answered 400" not in str(caught.value)
+    web.always = None
+    assert_same(tk.load(url, storage_options=options), LAYERS)
+    web.reset()
+    assert_same(tk.load(url, storage_options=options), LAYERS)
+    assert not web.wholes
+
+
 def test_gcs_takes_names_with_brackets_and_reads_one_generation(gcsfs, monkeypatch):
     with serving(Google) as server:
         options = {"storage_options": {"token": "anon", "endpoint_url": server.url, "project": "p"}}

@@ -263,7 +263,9 @@ class Cached(Client):
         with suppress(FileNotFoundError), open(self._note(path), encoding="utf-8") as note:
             noted = note.read()
         token, _, version = noted.partition(" ")
-        if stale := version != wanted or not token.isalnum():
+        # No note may stand during a download, since one that breaks off leaves a part of the file.
+        is_gone = self._copies_whole and not self.fs._check_file(path)
+        if stale := version != wanted or not token.isalnum() or is_gone:
             self._evict(path)
             token = os.urandom(8).hex()
         fs = self.fs

@@ -63,7 +63,8 @@ def awaited(loop: Any, work: Coroutine[Any, Any, T]) -> T:
 def status_of(error: BaseException | None) -> int | None:
     """Each client keeps it somewhere else, and often on the cause of a FileNotFoundError."""
     for _ in range(8):
-        if error is None:
+        # aiohttp's parser gives its own errors a 400, which no server has sent.
+        if error is None or type(error).__module__ == "aiohttp.http_exceptions":
             break
         response: Any = getattr(error, "response", None)
         if isinstance(response, dict):  # botocore
