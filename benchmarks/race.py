@@ -96,9 +96,8 @@ def against(commit, names, folder, rounds):
     print(f"| Work | {commit} | Now | Times as long, and its quartiles |\n|---|--:|--:|--:|")
     done = set()
     for case in [CASES[name] for name in names if name in CASES]:
-        if (
-            work := (case.data, case.ours, case.cold, case.setup)
-        ) not in done:  # some have several peers
+        work = case.data, case.ours, case.cold, case.setup
+        if work not in done:  # some have several peers
             done.add(work)
             compare(case, folder, rounds, sources)
 

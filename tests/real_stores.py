@@ -12,7 +12,7 @@ from urllib.request import urlopen
 
 
 @contextmanager
-def _running(command, folder, **settings):
+def running(command, folder, **settings):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [str(part).format(port=port) for part in command]
@@ -47,7 +47,7 @@ def minio(extras, folder):
     settings = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": "the-right-one"}
     settings |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
     scheme = "https" if (folder / "certs/public.crt").exists() else "http"
-    with _running([*command, "--address", "127.0.0.1:{port}"], folder, **settings) as host:
+    with running([*command, "--address", "127.0.0.1:{port}"], folder, **settings) as host:
         _await_health(f"{scheme}://{host}/minio/health/cluster", folder / "certs/public.crt")
         yield lambda secret="the-right-one": {
             "key": "tester",
@@ -63,7 +63,7 @@ def azurite(extras, folder):
 
     command = [extras / "azurite/node_modules/.bin/azurite-blob", "--blobHost", "127.0.0.1"]
     command += ["--blobPort", "{port}", "--disableTelemetry", "--skipApiVersionCheck", "--silent"]
-    with _running(command, folder, AZURITE_ACCOUNTS=f"tester:{key('the-right-one')}") as host:
+    with running(command, folder, AZURITE_ACCOUNTS=f"tester:{key('the-right-one')}") as host:
         yield lambda secret="the-right-one": {
             "connection_string": "DefaultEndpointsProtocol=http;AccountName=tester;"
             f"AccountKey={key(secret)};BlobEndpoint=http://{host}/tester;"

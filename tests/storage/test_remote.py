@@ -1,17 +1,15 @@
 import gc
 import http.server
 import pickle
-import socket
-import subprocess
 import sys
 import threading
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import forge
 import numpy as np
 import pytest
+from real_stores import running
 from support import W, assert_same, run_python
 
 import tensorkeep as tk
@@ -21,22 +19,11 @@ BIG = np.arange(3_000_000, dtype="f4").reshape(3000, 1000)
 
 @pytest.fixture(scope="module")
 def s3_options(s3fs, moto):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            for _ in range(300):
-                with socket.socket() as probe:
-                    if not probe.connect_ex(("127.0.0.1", port)):
-                        break
-                time.sleep(0.1)
-            options = {"endpoint_url": f"http://127.0.0.1:{port}", "key": "test", "secret": "test"}
-            s3fs.S3FileSystem(**options).mkdir("bucket")
-            yield options
-        finally:
-            server.terminate()
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", "{port}"]
+    with running(command, None) as host:
+        options = {"endpoint_url": f"http://{host}", "key": "test", "secret": "test"}
+        s3fs.S3FileSystem(**options).mkdir("bucket")
+        yield options
 
 
 @pytest.fixture(params=["s3", "memory"])

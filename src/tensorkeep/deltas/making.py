@@ -24,10 +24,10 @@ from tensorkeep.storage.locating import resolved
 from tensorkeep.storage.location import Location
 from tensorkeep.storage.sinks import FileSink
 from tensorkeep.storage.source import Source, Window
-from tensorkeep.tensor.base import Reindex, Tensor, graph_of
+from tensorkeep.tensor.base import Reindex, Tensor
 from tensorkeep.tensor.derived import Computed, Operation, Tiled
 from tensorkeep.tensor.loading import IntoArrays
-from tensorkeep.tensor.stored import InMemory, Stored
+from tensorkeep.tensor.stored import InMemory, Stored, sources_of
 from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import Meter, Progress, transfer
 from tensorkeep.tree.nodes import is_tensor
@@ -135,10 +135,8 @@ def save_changes(
 
 
 def _refuse_base(base: Table, target: Location, settings: Settings) -> None:
-    tensors = [entry.tensor for entry in base.values()]
-    sources = {node.source for node in graph_of(*tensors) if isinstance(node, Stored)}
     place, naming = resolved(target), index.Naming.checked(settings.stem, settings.variant)
-    for source in sources:
+    for source in sources_of(*[entry.tensor for entry in base.values()]):
         for name in _names_of(source):
             folder, leaf = os.path.split(name)
             if name == place or (folder == place and naming.owns(leaf)):

@@ -15,7 +15,7 @@ from tensorkeep.format.records import View
 from tensorkeep.format.strides import c_strides, is_contiguous, significant, span
 from tensorkeep.storage.kernel import address_of
 from tensorkeep.storage.source import CHUNK_BYTES, Range, Source
-from tensorkeep.tensor.base import Extent, Footprint, Reindex, Tensor, strided
+from tensorkeep.tensor.base import Extent, Footprint, Reindex, Tensor, graph_of, strided
 from tensorkeep.tensor.blocks import copy_into
 from tensorkeep.tensor.checksum import Checksum
 
@@ -241,3 +241,8 @@ class InMemory(Tensor):
         scale = min(8, self.spec.element.bits)
         strides = tuple([stride * scale for stride in array.strides])
         return Footprint(("memory", array.dtype.isnative), address_of(array) * scale, strides)
+
+
+def sources_of(*tensors: Tensor) -> set[Source]:
+    """The files and buffers that these tensors are read from."""
+    return {node.source for node in graph_of(*tensors) if isinstance(node, Stored)}

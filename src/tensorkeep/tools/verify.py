@@ -15,7 +15,7 @@ from tensorkeep.tensor.base import graph_of, readable
 from tensorkeep.tensor.checksum import Checksum
 from tensorkeep.tensor.contents import Contents
 from tensorkeep.tensor.patched import Patched
-from tensorkeep.tensor.stored import Stored
+from tensorkeep.tensor.stored import Stored, sources_of
 from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import Meter, Progress, Target, check, required_checksums, transfer
 from tensorkeep.threads import capped
@@ -95,7 +95,7 @@ def verify(
     except Error as error:
         return Verification([str(error)], 0)
     tensors = [entry.tensor for entry in contents.table.values()]
-    sources = {node.source for node in graph_of(*tensors) if isinstance(node, Stored)}
+    sources = sources_of(*tensors)
     found: list[list[Checksum]] = []
     with capped(open_options.get("threads")):
         with reading_from(prefetch([r for s in sources for r in s.requests(0, 0)])):

@@ -7,11 +7,10 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 import aiohttp
-import numpy as np
 
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage.remote import failures
-from tensorkeep.storage.remote.client import Info
+from tensorkeep.storage.remote.client import Info, place
 from tensorkeep.storage.remote.direct import Direct, knows
 from tensorkeep.storage.remote.ranged import Answer, Link, Reader, Transport, has_range
 
@@ -25,8 +24,7 @@ async def drain(content: Any, out: Array, may_break: bool = True) -> int:
     done = 0
     try:
         while done < out.size and (data := await content.read(out.size - done)):
-            out[done : done + len(data)] = np.frombuffer(data, np.uint8)
-            done += len(data)
+            done += place(data, out[done:])
     except DROPPED:
         if not done or not may_break:
             raise

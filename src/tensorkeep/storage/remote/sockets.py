@@ -11,13 +11,13 @@ from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-import numpy as np
 import urllib3
 from urllib3.exceptions import HTTPError, ReadTimeoutError
 
 from tensorkeep import threads
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage.remote import failures
+from tensorkeep.storage.remote.client import place
 from tensorkeep.storage.remote.ranged import Answer, Transport, has_range
 
 _CONNECT_SECONDS = 5.0
@@ -154,8 +154,7 @@ def _read(response: Any, out: Array) -> int:
     done = 0
     try:
         while done < out.size and (data := response.read(min(_STEP, out.size - done))):
-            out[done : done + len(data)] = np.frombuffer(data, np.uint8)
-            done += len(data)
+            done += place(data, out[done:])
     except HTTPError:
         # Only a size that the answer states can tell a short file from a broken one.
         if not done or (response.status == 200 and response.length_remaining is None):
