@@ -53,7 +53,7 @@ def fuzz_header(data):
             plain, specs=list(map(str, plain.specs))
         )
     file = framed(text, bytes(data[0] if data else 0))
-    read_everything(file, strict=False, mode="copy")
+    read_everything(file, repair=True, mode="copy")
     read_everything(file)
 
 

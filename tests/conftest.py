@@ -121,8 +121,22 @@ def path(tmp_path):
     return tmp_path / "model.safetensors"
 
 
+@pytest.fixture
+def dest(tmp_path):
+    """A name that suits a file and a folder alike."""
+    return tmp_path / "model"
+
+
+@pytest.fixture(params=[False, True], ids=["read whole", "mapped"])
+def small_or_mapped(request, monkeypatch):
+    if request.param:
+        monkeypatch.setattr("tensorkeep.storage.files.SMALL_BYTES", 0)
+
+
 @pytest.fixture(params=["view", "writable", "copy"])
-def mode(request):
+def mode(request, monkeypatch):
+    """Even a small file is mapped."""
+    monkeypatch.setattr("tensorkeep.storage.files.SMALL_BYTES", 0)
     return request.param
 
 

@@ -55,6 +55,8 @@ class Model:
             self.arrays[CODES] = whole_numbers(6, 40).clip(-8, 8).astype("float8_e4m3fn")
             self.arrays[f"{CODES}_scale"] = np.array(0.5, "f4")
         self.plain = dict(PLAIN) if case.tree else {}
+        # A transform's source is a file that has them.
+        self.has_checksums = bool(case.transform) if case.checksums is None else case.checksums
 
     def tree(self):
         flat = self.arrays | self.plain
@@ -194,8 +196,8 @@ OPTIONS = {
     "sharing": ["none", "ties", "views"],
     "threads": [None, 1, 3],
     "shards": [False, True],
-    "checksums": [False, True],
-    "durable": [False, True],
+    "checksums": [None, False, True],
+    "durable": [None, False, True],
     "tree": [False, True],
     "store": [False, True],
     "metadata": [False, True],
@@ -277,7 +279,7 @@ def judge(dest, case, model, reference):
         )
         digests = {name: hashlib.sha256(a.tobytes()).hexdigest() for name, a in arrays.items()}
         recorded = records.get("tensorkeep.checksums", {}).get("sha256")
-        assert recorded == (digests if case.checksums else None)
+        assert recorded == (digests if model.has_checksums else None)
         for name, entry in records.get("tensorkeep.aliases", {}).get("aliases", {}).items():
             aliases[name] = arrays[entry] if isinstance(entry, str) else _view(arrays, **entry)
         if case.shards and sum(array.size > 0 for array in arrays.values()) > 1:
@@ -299,7 +301,7 @@ def judge(dest, case, model, reference):
             assert any(name.endswith(".row") for name in aliases) == (case.dedup == "views")
 
     assert_same(tk.load(dest, mode="copy", verify=True), model.arrays)
-    assert tk.verify(dest) == tk.Verification([], len(model.arrays) if case.checksums else 0)
+    assert tk.verify(dest) == tk.Verification([], len(model.arrays) if model.has_checksums else 0)
     if case.tree:
         flat = tk.flatten(tk.load_tree(dest, mode="copy"))
         assert {k: flat[k] for k in flat.keys() - model.arrays.keys()} == tk.flatten(model.plain)

@@ -117,8 +117,9 @@ def test_the_advice_of_a_save_works():
     tk.save({"w": W}, "folder", stem="diffusion_pytorch_model")
     with pytest.raises(IsADirectoryError, match="pass max_shard_size"):
         tk.save({"w": W}, "folder")
-    with pytest.warns(UserWarning, match="stem='diffusion_pytorch_model' to replace"):
+    with pytest.raises(ValueError, match="stem='diffusion_pytorch_model' to replace"):
         tk.save({"w": -W}, "folder", max_shard_size="1GB")
+    tk.save({"w": -W}, "folder", stem="diffusion_pytorch_model")
     assert_same(tk.load("folder", mode="copy"), {"w": -W})
     with pytest.raises(TypeError, match=r"use tk\.save_tree"):
         tk.save({"w": W, "step": 1}, "m")
@@ -126,28 +127,13 @@ def test_the_advice_of_a_save_works():
     with pytest.raises(ValueError, match="on_conflict='first'"):
         tk.merge("m", "m")
     assert list(tk.merge("m", "m", on_conflict="first")) == ["w"]
-    with pytest.raises(ValueError, match=r"rename\(strict=False\)"):
+    with pytest.raises(ValueError, match="pass strict=False"):
         tk.open("m").rename(("x", "y"))
     assert list(tk.open("m").rename(("x", "y"), strict=False)) == ["w"]
 
 
-def test_a_pattern_that_matches_nothing_warns(capsys):
-    tk.save({"w": W}, "m")
-    with pytest.warns(UserWarning, match="'v' matches no name"):
-        assert list(tk.open("m").select("w", "v")) == ["w"]
-    with pytest.warns(UserWarning, match="'v' matches no name"):
-        assert list(tk.open("m").select(exclude="v")) == ["w"]
-    assert main(["convert", "m", "out", "--exclude", "v"]) == 0
-    assert "warning: The pattern 'v' matches no name" in capsys.readouterr().err
-
-
-def test_the_truth_of_a_diff_warns():
-    with pytest.warns(UserWarning, match="`equal`"):
-        assert tk.diff({"w": W}, {"w": W})
-
-
 def test_a_folder_with_the_name_of_a_file_is_pointed_out():
-    with pytest.warns(UserWarning, match="take it for a file"):
+    with pytest.warns(tk.TensorkeepWarning, match="take it for a file"):
         tk.save({"w": W}, "out/model.safetensors", max_shard_size="1GB")
     with pytest.raises(IsADirectoryError, match=r"name of a file\. Open it by name"):
         tk.open("out")
@@ -170,7 +156,7 @@ def test_swapped_arguments_are_named():
         with pytest.raises(TypeError, match=message):
             call()
     for function in (tk.restore, tk.load_into):
-        with pytest.warns(UserWarning, match="may be swapped"):
+        with pytest.raises(TypeError, match="template comes first"):
             function("m", tensors, strict=False)
 
 
@@ -180,3 +166,33 @@ def test_a_save_from_within_a_save_to_the_same_folder_is_refused_and_does_not_ha
 
     with pytest.raises(OSError, match="another folder"):
         tk.save({"w": W}, "folder", max_shard_size=24, progress=again)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda c, **strict: c.select("w", "x", **strict),
+        lambda c, **strict: c.select(exclude=["x", "y"], **strict),
+        lambda c, **strict: tk.merge(c, c.select(where="x", **strict)),
+        lambda c, **strict: c.cast("float16", where="x", **strict),
+        lambda c, **strict: c.map(np.negative, where="x", **strict),
+        lambda c, **strict: c.transpose("x", **strict),
+        lambda c, **strict: c.partition(0, 2, {"x": 0}, **strict),
+        lambda c, **strict: tk.combine(np.negative, c, where="x", **strict),
+    ],
+)
+def test_a_pattern_that_matches_nothing_raises_unless_not_strict(work):
+    with pytest.raises(ValueError, match=r"'x'.* matches no name.*pass strict=False"):
+        work(tk.open({"w": W}))
+    assert_same(tk.load(work(tk.open({"w": W}), strict=False)), {"w": W})
+
+
+def test_one_of_several_exclusions_is_enough():
+    assert list(tk.open({"w": W, "v": W}).select(exclude=["x", "v"])) == ["w"]
+
+
+def test_advice_does_not_depend_on_the_path(tmp_path):
+    (tmp_path / "stem=a").write_bytes(b"abc")
+    with pytest.raises(tk.FormatError) as caught:
+        tk.merge("stem=a")
+    assert "no such option" not in str(caught.value)

@@ -72,3 +72,17 @@ def test_nothing_that_a_file_names_is_imported(lightning, net, torch, path):
     torch.save(checkpoint | {"hyper_parameters": {"kind": range(3).__iter__()}}, path)
     with pytest.raises(tk.UnsupportedError, match=r"hyper_parameters\.kind"):
         load_from_checkpoint(net, path)
+
+
+@pytest.mark.parametrize("key", ["hyper_parameters", "hparams", "module_arguments"])
+def test_a_function_that_a_file_names_is_never_reached(lightning, torch, path, key):
+    from tensorkeep.lightning import TensorkeepIO, load_from_checkpoint
+
+    class Net(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.w = torch.nn.Parameter(torch.zeros(1))
+
+    saved = {"state_dict": {"w": torch.ones(1)}, "pytorch-lightning_version": lightning.__version__}
+    TensorkeepIO().save_checkpoint(saved | {key: {"_instantiator": "os.abort"}}, path)
+    assert load_from_checkpoint(Net, path).w.item() == 1

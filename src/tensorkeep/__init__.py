@@ -4,7 +4,14 @@ import importlib as _importlib
 import typing as _typing
 
 from tensorkeep.checkpoint import Checkpoint, Sliced
-from tensorkeep.errors import ChecksumError, Error, FormatError, RestoreError, UnsupportedError
+from tensorkeep.errors import (
+    ChecksumError,
+    Error,
+    FormatError,
+    RestoreError,
+    TensorkeepWarning,
+    UnsupportedError,
+)
 from tensorkeep.produced import Lazy
 from tensorkeep.read.opener import load, loads, open
 from tensorkeep.tensor.table import TensorInfo
@@ -68,7 +75,7 @@ else:
         return [*__all__, *(name for name in globals() if name.startswith("__"))]
 
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackgroundSaver",
@@ -87,6 +94,7 @@ __all__ = [
     "SaveResult",
     "Sliced",
     "TensorInfo",
+    "TensorkeepWarning",
     "UnsupportedError",
     "Verification",
     "Writer",

@@ -18,8 +18,8 @@ from tensorkeep.read.opener import Openable, SourceOptions, open_plainly
 from tensorkeep.storage.beside import read_config
 from tensorkeep.tensor.base import Reindex, Tensor
 from tensorkeep.tensor.contents import Contents, Origin
+from tensorkeep.tensor.equality import are_equal
 from tensorkeep.tensor.table import Entries, Entry, Table
-from tensorkeep.tools.diff import are_equal
 from tensorkeep.transform.choice import compiled
 from tensorkeep.transform.names import Rule, apply_rule
 

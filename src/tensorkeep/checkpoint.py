@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeGuard, TypeVar, cast
 
@@ -17,14 +18,12 @@ from tensorkeep.tensor.slicing import indexed, reshaped
 from tensorkeep.tensor.table import Table, TensorInfo, entry_of
 from tensorkeep.tensor.transfer import Progress, reporting
 from tensorkeep.transform import names as naming
-from tensorkeep.transform import shapes, values
+from tensorkeep.transform import numbering, shapes, values
 from tensorkeep.transform.choice import (
     Pattern,
     Where,
     choose,
-    choose_some,
     compiled,
-    warn_unmatched,
 )
 
 if TYPE_CHECKING:
@@ -41,6 +40,7 @@ class Delivery(NamedTuple):
     framework: str = "numpy"
     device: Any = None
     threads: int | None = None
+    views_foreign: bool = False  # whether a load may give views of a PyTorch or numpy file
 
     def read(self, name: str, tensor: Tensor) -> Any:
         if self == _PLAIN:
@@ -254,12 +254,15 @@ class Checkpoint(Mapping[str, T]):
             return loading.read_bytes(self._tensor(name)).data
 
     def select(
-        self, *patterns: Pattern, exclude: Pattern | Iterable[Pattern] = (), where: Where = None
+        self,
+        *patterns: Pattern,
+        exclude: Pattern | Iterable[Pattern] = (),
+        where: Where = None,
+        strict: bool = True,
     ) -> Checkpoint[T]:
         """Keep some tensors and leave out the others.
 
-        Patterns also pick among a tree's plain values, by their dotted names. A pattern that
-        matches nothing warns.
+        Patterns also pick among a tree's plain values, by their dotted names.
 
         Parameters
         ----------
@@ -270,11 +273,14 @@ class Checkpoint(Mapping[str, T]):
         where : str or callable, optional
             A further condition: a pattern, or a function `(name, info) -> bool`. A function runs at
             once, and sees only tensors.
+        strict : bool
+            Whether a pattern that matches nothing is an error. Of several exclusions, one must
+            match.
 
         Raises
         ------
         ValueError
-            If a pattern is not a regular expression.
+            If a pattern is not a regular expression, or with `strict` matches nothing.
 
         Examples
         --------
@@ -287,10 +293,12 @@ class Checkpoint(Mapping[str, T]):
         )
         lists = [list(map(compiled, group)) for group in (patterns, excluded)]
         contents = contents_of(self)
-        for pattern in [*lists[0], *lists[1]]:
-            if naming.matches_nothing(contents, pattern):
-                warn_unmatched(pattern, contents.table)
-        choice = choose_some(contents.table, where)
+        choice = choose(contents.table, where, strict=False)
+        if strict:
+            for pattern in lists[0]:
+                naming.require_match(contents, [pattern])
+            naming.require_match(contents, lists[1])
+            naming.require_match(contents, [choice] if isinstance(choice, re.Pattern) else [])
         return Checkpoint(naming.select(contents, lists[0], lists[1], choice), self._delivery)
 
     def rename(self, *rules: naming.Rule, strict: bool = True) -> Checkpoint[T]:
@@ -317,20 +325,24 @@ class Checkpoint(Mapping[str, T]):
         """
         return Checkpoint(naming.rename_by(contents_of(self), rules, strict), self._delivery)
 
-    def renumber(self, pattern: Pattern | None = None) -> Checkpoint[T]:
+    def renumber(self, pattern: Pattern | None = None, *, strict: bool = True) -> Checkpoint[T]:
         r"""Close the gaps in numbered modules, so that each list counts from 0.
 
         Parameters
         ----------
         pattern : str, optional
-            Renumber only the numbers that this pattern's one group captures. By default every list
-            is renumbered, even an `nn.Sequential`, whose gaps stand for layers with no weights.
+            Renumber only the numbers that this pattern's one group captures. By default, after a
+            `select` has dropped whole entries of some lists, only those lists are renumbered.
+            Otherwise every list is, even an `nn.Sequential`, whose gaps stand for layers with no
+            weights.
+        strict : bool
+            Whether a pattern that captures no number is an error.
 
         Raises
         ------
         ValueError
-            If the pattern has no single group or captures no number, or two tensors would get one
-            name.
+            If the pattern has no single group, or with `strict` captures no number; or if two
+            tensors would get one name, or a plain value would be left with no module.
 
         Examples
         --------
@@ -343,7 +355,7 @@ class Checkpoint(Mapping[str, T]):
             raise ValueError(
                 f"The pattern {quoted(own.pattern)} needs exactly one group, around the number."
             )
-        return Checkpoint(naming.renumber(contents_of(self), own), self._delivery)
+        return Checkpoint(numbering.renumber(contents_of(self), own, strict), self._delivery)
 
     def tie(self, name: str, target: str) -> Checkpoint[T]:
         """Add a second name for a tensor. A save stores it once.
@@ -376,13 +388,13 @@ class Checkpoint(Mapping[str, T]):
         ints: DTypeLike | None = None,
         where: Where = None,
         overflow: Literal["error", "saturate"] = "error",
+        strict: bool = True,
     ) -> Checkpoint[T]:
         """Convert floats to another float type, and integers to another integer type.
 
         Values are rounded once, to nearest even. Bool and complex tensors stay as they are, and so
-        do floats of 8 bits or fewer unless `where` picks them. On a quantised checkpoint this
-        warns, since it would round the scales.
-        So does a cast to 8 bits or fewer, which rounds and does not quantise.
+        do floats of 8 bits or fewer, packed weights and their scales, unless `where` picks them. A
+        cast to 8 bits or fewer warns, since it rounds and does not quantise.
 
         Parameters
         ----------
@@ -392,17 +404,20 @@ class Checkpoint(Mapping[str, T]):
             The same, for integers.
         where : str or callable, optional
             Which tensors to change: a pattern, or a function `(name, info) -> bool`, which runs at
-            once. By default, all. A pattern that matches nothing warns.
+            once. By default, all.
         overflow : {"error", "saturate"}
             What happens to a value that does not fit after rounding, or to an infinity that the new
             type lacks. "saturate" clamps it. F8_E8M0 has no zero and no sign, so values up to 0 do
             not fit in it.
+        strict : bool
+            Whether a pattern that matches nothing is an error.
 
         Raises
         ------
         ValueError
             When the tensor is read, if a value does not fit. A NaN that the new type lacks raises
-            even with "saturate".
+            even with "saturate". At once, if `where` matches nothing, or picks a quantised weight's
+            packed values, or scales that would be rounded.
 
         Examples
         --------
@@ -415,7 +430,7 @@ class Checkpoint(Mapping[str, T]):
         if floats is None and ints is None:
             raise TypeError("cast needs a dtype for floats, for ints, or for both.")
         targets = values.cast_target(floats, "float"), values.cast_target(ints, "int")
-        choice = choose_some(self._table, where)
+        choice = choose(self._table, where, strict)
         result = self._then(values.cast, *targets, choice, overflow == "saturate")
         values.warn_of_quantization(self._table, result._table, targets[0])
         return result
@@ -463,7 +478,9 @@ class Checkpoint(Mapping[str, T]):
             raise TypeError(f"config is the contents of config.json, not {quoted(config)}.")
         return self._then(dequantize.dequantize, found, target)
 
-    def transpose(self, where: Where, axes: Iterable[int] | None = None) -> Checkpoint[T]:
+    def transpose(
+        self, where: Where, axes: Iterable[int] | None = None, *, strict: bool = True
+    ) -> Checkpoint[T]:
         """Reorder the axes of some tensors, as `np.transpose` does.
 
         Parameters
@@ -472,6 +489,8 @@ class Checkpoint(Mapping[str, T]):
             Which tensors: a pattern, a function `(name, info) -> bool`, or None for all.
         axes : sequence of int, optional
             The new order. By default the axes are reversed.
+        strict : bool
+            Whether a pattern that matches nothing is an error.
 
         Raises
         ------
@@ -484,7 +503,7 @@ class Checkpoint(Mapping[str, T]):
         (3, 2)
         """
         order = None if axes is None else tuple(axes)
-        return self._then(shapes.transpose, choose(self._table, where), order)
+        return self._then(shapes.transpose, choose(self._table, where, strict), order)
 
     def map(
         self,
@@ -494,6 +513,7 @@ class Checkpoint(Mapping[str, T]):
         dtype: DTypeLike | None = None,
         shape: Iterable[int] | Callable[[Shape], Iterable[int]] | None = None,
         concurrent: bool = False,
+        strict: bool = True,
     ) -> Checkpoint[T]:
         """Pass each tensor, whole, through a function of yours.
 
@@ -509,13 +529,15 @@ class Checkpoint(Mapping[str, T]):
             Takes a numpy array, which may be read-only, and returns an array.
         where : str or callable, optional
             Which tensors to change: a pattern, or a function `(name, info) -> bool`, which runs at
-            once. By default, all. A pattern that matches nothing warns.
+            once. By default, all.
         dtype : dtype, optional
             The result's dtype, if `fn` changes it.
         shape : tuple or callable, optional
             The result's shape, or a function of the old shape, if `fn` changes it.
         concurrent : bool
             Let `fn` run on any thread, at the same time as other functions.
+        strict : bool
+            Whether a pattern that matches nothing is an error.
 
         Raises
         ------
@@ -529,7 +551,7 @@ class Checkpoint(Mapping[str, T]):
         """
         if not callable(fn):
             raise TypeError(f"map needs a function, not {quoted(fn)}.")
-        choice = choose_some(self._table, where)
+        choice = choose(self._table, where, strict)
         target = None if dtype is None else dtypes.resolve(dtype)
         new_shapes = values.map_shapes(self._table, choice, shape)
         return self._then(values.map_values, fn, choice, target, new_shapes, concurrent)
@@ -564,7 +586,9 @@ class Checkpoint(Mapping[str, T]):
         parts = dict(into) if isinstance(into, Mapping) else _names(into)
         return self._then(shapes.split, name, parts, axis)
 
-    def partition(self, rank: int, world: int, axes: Mapping[Any, int | None]) -> Checkpoint[T]:
+    def partition(
+        self, rank: int, world: int, axes: Mapping[Any, int | None], *, strict: bool = True
+    ) -> Checkpoint[T]:
         """Keep one rank's part of each tensor, for tensor parallelism.
 
         Tensors are cut as `torch.chunk` cuts them, and a rank past the last chunk gets an empty
@@ -576,8 +600,9 @@ class Checkpoint(Mapping[str, T]):
             This rank's number, from 0, and the number of ranks.
         axes : dict
             From a pattern to the axis to cut along, or to None for no cut. The first pattern that
-            matches a name counts, and a tensor with no match stays whole. A pattern that matches
-            nothing warns.
+            matches a name counts, and a tensor with no match stays whole.
+        strict : bool
+            Whether a pattern that matches nothing is an error.
 
         Raises
         ------
@@ -596,8 +621,7 @@ class Checkpoint(Mapping[str, T]):
             raise TypeError(f"axes is a dict from patterns to axes, not {quoted(axes)}.")
         rules = [(compiled(pattern), axis) for pattern, axis in axes.items()]
         for pattern, _ in rules:
-            if not any(map(pattern.search, self._table)):
-                warn_unmatched(pattern, self._table)
+            choose(self._table, pattern, strict)
         return self._then(shapes.partition, int(rank), int(world), rules)
 
     def concat(self, names: Iterable[str], into: str, *, axis: int = 0) -> Checkpoint[T]:
@@ -665,7 +689,18 @@ def delivery_of(source: object) -> Delivery:
 
 
 def load_all(checkpoint: Checkpoint[Any], progress: Progress | None = None) -> dict[str, Any]:
-    return checkpoint._delivery.load(contents_of(checkpoint).table, progress)
+    contents, delivery = contents_of(checkpoint), checkpoint._delivery
+    table = contents.table
+    if not contents.is_foreign or delivery.views_foreign:
+        return delivery.load(table, progress)
+    # torch.save and np.savez cut the file short before they read the views that they were given.
+    values = delivery.load(table.guarded(True, False), progress)
+    if delivery.framework == "numpy":
+        for name, array in values.items():
+            array.setflags(
+                write=array.flags.writeable and not table[name].tensor.copies_are_read_only()
+            )
+    return values
 
 
 def transformed(

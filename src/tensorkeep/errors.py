@@ -27,6 +27,10 @@ class UnsupportedError(Error):
     """The file is sound, but holds something that this release cannot read."""
 
 
+class TensorkeepWarning(UserWarning):
+    """The class of every warning. Each is about a result that is right, and may surprise."""
+
+
 class RestoreError(Error):
     """A checkpoint does not fit a template. Its `report` is the `RestoreReport` that says where."""
 
@@ -70,11 +74,11 @@ def not_strict(then: str) -> str:
 
 @contextmanager
 def redirecting(options: str, way_out: str) -> Iterator[None]:
-    """If an error recommends an option that matches, and so cannot be passed, add `way_out`."""
+    """If an error says to pass an option that matches, which the caller cannot, add `way_out`."""
     try:
         yield
     except FormatError as error:
-        if re.search(options, str(error)):
+        if re.search(f"[Pp]ass ({options})", str(error)):
             error.args = (f"{error} {way_out}",)
         raise
 
@@ -87,12 +91,13 @@ def printable(text: str) -> str:
 
 
 def redacted(text: str) -> str:
-    """Hide the passwords and query strings of URLs, which hold signatures and tokens."""
+    """Hide the logins and query strings of URLs, which hold passwords, signatures and tokens."""
     if "://" not in text:
         return text
-    text = re.sub(r"(://[^/\s:@]*):[^/\s]*@", r"\1:***@", text)
-    text = re.sub(r"(https?://)[^/\s:@]+@", r"\1***@", text)
-    return re.sub(r"(://[^?'\"]*)\?(?!versionId=)[^\s'\"]*=[^\s'\"]*", r"\1?***", text)
+    text = re.sub(r"://[^/\s:@]*:[^/\s]*@", "://***@", text)
+    # With no password it may be a token, but in other schemes it is a container or a revision.
+    text = re.sub(r"((?:http|ftp)s?://)[^/\s]+@", r"\1***@", text)
+    return re.sub(r"(://[^?\n]*)\?\S+?(?=['\")\],.:]*(\s|$))", r"\1?***", text)
 
 
 def quoted(value: object, limit: int = 200) -> str:
@@ -127,10 +132,10 @@ def add_note(error: BaseException, note: str) -> None:
     error.__notes__ = [*getattr(error, "__notes__", []), note]
 
 
-def warn(message: str, category: type[Warning] = UserWarning) -> None:
+def warn(message: str) -> None:
     """Warn, from the first line outside this package."""
     frame: Any = sys._getframe(1)
     level = 2
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("tensorkeep."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(message, TensorkeepWarning, stacklevel=level)

@@ -73,7 +73,7 @@ class TensorkeepIO(_Base):
 
 def _load(path: PathOrURL) -> dict[str, Any]:
     """What `torch.load` would give."""
-    matcher = Matcher(contents_of(open(path, mode="copy", verify=True)), True)
+    matcher = Matcher(contents_of(open(path, mode="copy")), True)
     if type(matcher.root) is not dict or "state_dict" not in matcher.root:
         raise UnsupportedError(f"{locate(path).label} is not a checkpoint of Lightning's.")
     for name, value in matcher.values.items():
@@ -125,9 +125,9 @@ def load_from_checkpoint(cls: type[_Module], path: PathOrURL, **init_arguments: 
     base = next(own for own in reversed(cls.__mro__) if own.__name__.startswith("Lightning"))
     saving = importlib.import_module(f"{base.__module__.partition('.core.')[0]}.core.saving")
     checkpoint = saving._pl_migrate_checkpoint(_load(path))
-    # Lightning would import and call what this names.
     saved = checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})  # type: ignore[attr-defined]
     saved.pop("_instantiator", None)
     saved.update({name: value for name, value in init_arguments.items() if name != "strict"})
-    module: _Module = saving._load_state(cls, checkpoint, **init_arguments)
+    # Lightning would import and call what a file gives for this, under any of several keys.
+    module: _Module = saving._load_state(cls, checkpoint, **init_arguments, _instantiator=None)
     return module

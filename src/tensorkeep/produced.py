@@ -120,9 +120,23 @@ def as_item(value: Any, name: str, later: bool = True) -> Array | Tensor:
         if element and not dtypes.shape_problem(shape, element):
             return Produced(_ArrayLike(value, Spec(element, tuple(shape or ())), name, False))
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"The value at {quoted(name)} gives no numpy array: {error}") from error
+    is_converted = array.dtype == np.float64 and _declares_integers(value)
+    if is_converted and (np.abs(array) >= 2**53).any():
+        raise TypeError(
+            f"The value at {quoted(name)} holds integers, which become floats in a numpy array "
+            "and are too large to stay exact. Save each column by itself, with no missing value."
+        )
+    return array
+
+
+def _declares_integers(value: Any) -> bool:
+    """Whether a table or a column, as of pandas, polars or arrow, says that it holds integers."""
+    column = getattr(value, "dtype", getattr(value, "type", None))
+    kinds = getattr(value, "dtypes", ()) if column is None else [column]
+    return any("int" in str(kind).lower() for kind in kinds)
 
 
 def as_tensor(value: Any, name: str, later: bool = True) -> Tensor:
@@ -172,7 +186,7 @@ class Producer:
 
     def read(self, tensor: Tensor) -> Array:
         """What `blocks` gets for an input."""
-        return loading.read(tensor)
+        return loading.read_briefly(tensor)
 
     def blocks(self, arrays: list[Array]) -> Iterator[Tensor]:
         raise NotImplementedError

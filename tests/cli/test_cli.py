@@ -143,7 +143,7 @@ def test_root_applies_to_the_pytorch_file_among_the_sources(cli):
 
 def test_convert_applies_every_change(cli):
     cli(
-        r"convert a out --select enc --select n$ --exclude head --rename enc\.(\d) l.\1 "
+        r"convert a out --select enc --select n$|head --exclude head --rename enc\.(\d) l.\1 "
         r"--renumber --layout pytorch flax --kind ^l linear --cast float16 --saturate "
         r"--cast-ints int8 --checksums --max-shard-size 12"
     )
@@ -194,8 +194,8 @@ def test_meta_shows_and_changes(cli):
         ("convert a out --cast float16", "pass --saturate"),
         ("convert a out --cast nope", "bfloat16"),
         ("convert a out --layout pytorch flax", "no rule in --kind"),
-        ("convert a out --rename zzz y", "Correct that --rename"),
-        ("convert a out --select zzz", "--select 'zzz' matches no name"),
+        ("convert a out --rename zzz y", "Correct it, or leave it out"),
+        ("convert a out --select zzz", "'zzz' matches no name"),
         ("convert a a out", "--on-conflict first or last"),
         ("convert a out --max-shard-size big", "--max-shard-size must"),
         ("convert a .", "pass --max-shard-size"),
@@ -385,12 +385,11 @@ def test_diff_can_gate_a_cast_and_names_nans(cli, with_nans):
     assert json.loads(cli("diff nans nans --json"))["nans"] == {with_nans[1]: [2, 2]}
 
 
-def test_renumber_warns_of_a_list_that_lost_nothing(cli, capsys):
+def test_renumber_leaves_a_list_that_lost_nothing(cli):
     tk.save(layers(3) | {"mlp.0.w": W, "mlp.2.w": -W}, "deep")
     for dest, flag in [("all", ["--renumber"]), ("some", ["--renumber-only", r"layers.(\d+)"])]:
         assert main(["convert", "deep", dest, "--exclude", "layers.1", *flag]) == 0
-        assert ("moves the modules of 'mlp', from" in capsys.readouterr().err) == (dest == "all")
-    assert {"layers.1.q", "mlp.2.w"} <= tk.open("some").keys()
+        assert {"layers.1.q", "mlp.2.w"} <= tk.open(dest).keys()
     assert "exactly one group" in cli("convert deep x --renumber-only layers", 2)
     assert "captures no module's number" in cli("convert deep x --renumber-only (layers)", 2)
 
@@ -408,3 +407,30 @@ def test_help_has_examples_that_parse(cli, command):
         cli(f"{command} --help").partition("examples:")[2].replace("\\\n", "").strip().splitlines()
     )
     assert lines and all(_parser().parse_args(_with_dtype(shlex.split(own)[1:])) for own in lines)
+
+
+@pytest.mark.parametrize(("dtype", "step"), [("float32", 2**-9), ("float16", 2**-9), ("bf16", 0)])
+def test_a_cast_is_the_only_rounding_of_a_merge_or_an_average(cli, dtype, step):
+    ones = np.ones((2, 3), "bfloat16")
+    tk.save({"fc.weight": ones}, "x")
+    tk.save({"fc.weight": np.full((2, 3), 1 + 2**-7, "bfloat16")}, "y")
+    up = np.full((2, 1), 2**-9, "f4")
+    tk.save({"fc.lora_A.weight": np.ones((1, 3), "f4"), "fc.lora_B.weight": up}, "lora")
+    cli(f"convert x merged --lora lora --cast {dtype}")
+    cli(f"convert x x x y mean --average --cast {dtype}")
+    for name in ("merged", "mean"):
+        assert (tk.load(name)["fc.weight"].astype("f8") == 1 + step).all()
+
+
+def test_dequantizing_goes_straight_to_the_dtype_of_a_cast(cli):
+    scale = np.array(1 + 2**-12, "f4")
+    tk.save({"w": np.ones((2, 2)).astype("float8_e4m3fn"), "w_scale": scale}, "q", stem="model")
+    Path("q/config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
+    cli("convert --dequantize q plain --cast float32")
+    assert (tk.load("plain")["w"] == scale).all()
+
+
+def test_verify_finite_goes_on_past_a_delta(cli, capsys):
+    tk.save_delta({"w": W}, "delta", base={"w": -W})
+    assert main(["verify", "delta", "a", "--finite", "--json"]) == 2
+    assert [own["ok"] for own in json.loads(capsys.readouterr().out)["sources"]] == [False, True]

@@ -75,8 +75,7 @@ def test_ties_on_one_side_only_and_plain_values():
     for dedup, tie in itertools.product(("tied", "none"), (False, True)):
         live = {"a": (own := old.copy()), "b": own if tie else old.copy()}
         delta = delta_of({"a": new, "b": new, "step": 1}, {"a": old, "b": old}, dedup=dedup)
-        with pytest.warns(UserWarning, match="plain values 'step'"):
-            tk.apply_delta(live, delta)
+        tk.apply_delta(live, delta)
         assert_same(live, {"a": new, "b": new})
     tk.apply_delta({"a": (own := old.copy()), "head": own}, delta_of({"a": new}, {"a": old}))
     assert_same(own, new)

@@ -75,10 +75,10 @@ ACCEPTED = [
 def test_a_bad_header_is_refused_by_path(text, strict, path):
     path.write_bytes(file_of(text, W.tobytes()))
     if not strict and text in (NOT_TEXT, ONLY_METADATA):
-        assert_same(tk.load(path, strict=False), {"w": W} if text == NOT_TEXT else {})
+        assert_same(tk.load(path, repair=True), {"w": W} if text == NOT_TEXT else {})
         return
     with pytest.raises(tk.FormatError, match=path.name):
-        tk.open(path, strict=strict)
+        tk.open(path, repair=not strict)
 
 
 @pytest.mark.parametrize("text", ACCEPTED, ids=range(len(ACCEPTED)))
@@ -120,24 +120,24 @@ def test_entries_in_any_order_come_in_file_order():
 )
 def test_a_partial_overlap_is_never_read(second):
     with pytest.raises(tk.FormatError, match="'w' and 'v' overlap"):
-        tk.loads(file_of({"w": entry(), "v": second}, bytes(28)), strict=False)
+        tk.loads(file_of({"w": entry(), "v": second}, bytes(28)), repair=True)
 
 
-def test_a_gap_needs_strict_false():
+def test_a_gap_needs_repair():
     data = file_of({"w": entry(8, 32)}, bytes(8) + W.tobytes())
     with pytest.raises(tk.FormatError, match=r"gap of 8 unused bytes before 'w'.*repair=True"):
         tk.loads(data)
-    assert_same(tk.loads(data, strict=False), {"w": W})
+    assert_same(tk.loads(data, repair=True), {"w": W})
 
 
 def test_one_range_under_two_shapes_is_read_as_each():
     data = file_of({"w": entry(), "flat": entry(shape=(6,))}, W.tobytes())
-    assert_same(tk.loads(data, strict=False), {"w": W, "flat": W.reshape(6)})
+    assert_same(tk.loads(data, repair=True), {"w": W, "flat": W.reshape(6)})
 
 
 def test_a_tie_is_found_past_another_shape_on_its_range():
     data = file_of({"w": entry(), "flat": entry(shape=(6,)), "again": entry()}, W.tobytes())
-    assert tk.open(data, strict=False).aliases == {"again": "w"}
+    assert tk.open(data, repair=True).aliases == {"again": "w"}
 
 
 def comparable(columns):

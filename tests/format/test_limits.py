@@ -35,7 +35,7 @@ def test_one_range_under_many_shapes_counts_as_expansion():
     ]
     entries = {str(i): entry(0, size, "U8", shape) for i, shape in enumerate(shapes)}
     with pytest.raises(tk.FormatError, match="expand"):
-        tk.open(file_of(entries, bytes(size)), strict=False)
+        tk.open(file_of(entries, bytes(size)), repair=True)
 
 
 def test_a_huge_memo_index_costs_nothing():

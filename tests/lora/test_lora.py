@@ -113,7 +113,7 @@ def test_a_head_among_the_targets_does_not_mislead_about_square_layers(
         torch, peft, copy.deepcopy(base), tmp_path, target_modules=["c_proj", "lm_head"]
     )
     assert json.loads((tmp_path / "adapter_config.json").read_text())["fan_in_fan_out"] is False
-    with pytest.warns(UserWarning, match="unties"):
+    with pytest.warns(tk.TensorkeepWarning, match="unties"):
         ours = tk.open(base.state_dict()).adapt(lora(tmp_path))
     config.tie_word_embeddings = False
     tk.load_into(merged := transformers.GPT2LMHeadModel(config).eval(), ours)
@@ -166,11 +166,11 @@ def test_the_sum_by_hand():
 
 
 def test_a_tie_is_neither_changed_nor_missed_in_silence():
-    with pytest.warns(UserWarning, match=r"unties 'm\.weight', 'head\.weight'"):
+    with pytest.warns(tk.TensorkeepWarning, match=r"unties 'm\.weight', 'head\.weight'"):
         merged = tk.open({"m.weight": W, "head.weight": W}).adapt(lora(PAIR))
     assert_same(merged["head.weight"], W)
     pair = {name.replace("m.", "wte."): value for name, value in PAIR.items()}
-    with pytest.warns(UserWarning, match="output layer changes too"):
+    with pytest.warns(tk.TensorkeepWarning, match="output layer changes too"):
         tk.open({"wte.weight": W}).adapt(lora(pair))
 
 
@@ -321,7 +321,7 @@ def test_without_transformers_names_and_shapes_decide_or_the_error_names_the_ext
     with pytest.raises(ValueError, match=r"is square.*extra `transformers`.*rename="):
         tk.open(base).adapt(lora(peft_folder(tmp_path / "b", square, **options)))
     folder = peft_folder(tmp_path / "c", PAIR | {"out.weight": W}, modules_to_save=["out"])
-    with pytest.warns(UserWarning, match=r"'out\.weight' are added as new"):
+    with pytest.warns(tk.TensorkeepWarning, match=r"'out\.weight' are added as new"):
         tk.open(base).adapt(lora(folder))
 
 
@@ -370,3 +370,32 @@ def test_the_scale_is_alpha_over_the_rank_or_its_root(tmp_path, rslora, scale):
     factors = {"m.lora_A.weight": np.ones((4, 3), "f4"), "m.lora_B.weight": np.ones((2, 4), "f4")}
     peft_folder(tmp_path, factors, r=4, lora_alpha=8, use_rslora=rslora)
     assert_same(tk.open({"m.weight": W}).adapt(lora(tmp_path))["m.weight"], W + 4 * scale)
+
+
+@pytest.mark.parametrize("layer", ["embed_tokens", "lm_head"])
+@pytest.mark.parametrize("rows", [32, 35])
+def test_two_adapters_on_one_embedding_both_count(torch, peft, transformers, tmp_path, layer, rows):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    Model, base = transformers.LlamaForCausalLM, tmp_path / "base"
+    Model(transformers.LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes)).save_pretrained(
+        base
+    )
+    name, merged = f"{'model.' * (layer != 'lm_head')}{layer}.weight", []
+    for number, count in enumerate([32, rows]):
+        model = Model.from_pretrained(base)
+        model.resize_token_embeddings(count, mean_resizing=False)
+        live = trained(
+            torch, peft, model, tmp_path / str(number), r=2 + number, target_modules=[layer]
+        )
+        merged.append(live.merge_and_unload().state_dict()[name].numpy())
+    expected = merged[1].copy()
+    expected[:32] += merged[0] - tk.open(base)[name]
+    first, second = lora(tmp_path / "0"), lora(tmp_path / "1")
+    both = pickle.loads(pickle.dumps(tk.open(base).adapt(first, second)))
+    assert np.allclose(both[name], expected, atol=1e-6)
+    saved = tk.open(tk.dumps(tk.open(base).adapt(first)))
+    with pytest.raises(ValueError, match=r"frozen copy.*in one go"):
+        saved.adapt(second)
+    if rows == 32:
+        factors = tk.open(tmp_path / "1").select(exclude="base_layer|embed_tokens.weight")
+        assert np.allclose(saved.adapt(lora(factors))[name], expected, atol=1e-6)

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from servers import Hub, Web, serving
-from support import W, assert_same
+from support import W, assert_same, linux_only, peak_mib
 
 import tensorkeep as tk
 from tensorkeep.cli import main
@@ -83,7 +83,7 @@ def test_what_follows_for_certain_is_set_and_logged(base, caplog):
 
 
 def test_a_dtype_that_cannot_be_loaded_is_never_written(base):
-    with pytest.warns(UserWarning, match="does not quantise"):
+    with pytest.warns(tk.TensorkeepWarning, match="does not quantise"):
         assert changes(base.cast("float8_e4m3fn")) == {}
 
 
@@ -126,11 +126,15 @@ def test_an_embedding_and_a_head_must_be_resized_alike():
 
 def test_any_other_difference_is_a_warning_that_config_settles(base):
     wider = base.transpose(r"layers\.2")
-    with pytest.warns(UserWarning, match=r"'model\.layers\.2\.w\.weight' are new, gone.*config="):
+    with pytest.warns(
+        tk.TensorkeepWarning, match=r"'model\.layers\.2\.w\.weight' are new, gone.*config="
+    ):
         tk.save_pretrained(wider, "out", files_from="base")
     assert changes(wider, config={"intermediate_size": 3}) == {"intermediate_size": 3}
     Path("base/config.json").write_text(json.dumps(CONFIG | {"mlp_only_layers": [2]}))
-    with pytest.warns(UserWarning, match="'mlp_only_layers' in config.json may go by the old"):
+    with pytest.warns(
+        tk.TensorkeepWarning, match="'mlp_only_layers' in config.json may go by the old"
+    ):
         tk.save_pretrained(pruned(base), "out", files_from="base")
 
 
@@ -211,7 +215,8 @@ def test_the_commands_flags(capsys):
     )
     assert "Set in config.json: num_hidden_layers = 3" in said and "warning" not in said
     assert config_in()["a"] == {"b": [1]} and config_in()["c"] == "x"
-    assert "warning: The config does not fit" in convert(r"--exclude layers\.1")
+    assert main(["convert", "base", "gap", "--copy-files", "--exclude", r"layers\.1"]) == 2
+    assert "would not fit" in capsys.readouterr().err and not Path("gap").exists()
     convert(f"--tie {HEAD} {EMBED} --config tie_word_embeddings=False")
     assert HEAD in tk.open("out") and not tk.open("out").aliases
 
@@ -271,3 +276,51 @@ def test_the_folder_may_be_in_a_store(base, fsspec):
     store = fsspec.filesystem("memory")
     assert json.loads(store.cat("published/m/config.json"))["num_hidden_layers"] == 3
     assert len(store.ls("published/m")) == 5 and tk.verify("memory://published/m").checked == 4
+
+
+def test_only_the_model_is_published_and_the_rest_is_listed(base, capsys):
+    private = ["hf_token.txt", "train.py", "eval.json", "notes.md", "xgboost.model", ".env"]
+    code = {"net.py": "from .parts import x", "parts.py": "from . import deep", "deep.py": ""}
+    config = CONFIG | {"auto_map": {"AutoModel": "net.Net", "AutoConfig": "a/b--train.Config"}}
+    files = {**dict.fromkeys(private, "secret"), **code, "config.json": config, "LICENSE": ""}
+    folder_of("base", WEIGHTS, files)
+    tk.save_tree({**WEIGHTS, "args": {"token": "secret"}}, "step")
+    tk.save_pretrained(tk.open("step"), "out", files_from="base")
+    assert {*code, "LICENSE", "README.md"} <= set(os.listdir("out"))
+    assert not any(b"secret" in file.read_bytes() for file in Path("out").iterdir())
+    assert main(["convert", "base", "more", "--copy-files", "--also", "*.md"]) == 0
+    assert Path("more/notes.md").exists() and "'hf_token.txt'" in capsys.readouterr().out
+    tk.save_pretrained(base.cast("bf16"), "all", files_from="base", also="*")
+    assert set(private) - set(os.listdir("all")) == {".env"}
+    assert tk.open("all").infos[EMBED].code == "BF16"
+    with pytest.raises(ValueError, match=r"'\*.png' matches no file"):
+        tk.save_pretrained(base, "none", files_from="base", also=["*.png"])
+
+
+def test_only_an_old_tokenizer_is_deleted_and_the_command_needs_force_for_that(capsys):
+    Path("out").mkdir()
+    for name in ("xgboost.model", "error.codes", "tokenizer.model"):
+        Path("out", name).write_text("the only copy")
+    assert main(["convert", "base", "out", "--copy-files"]) == 2
+    assert "'tokenizer.model' already" in capsys.readouterr().err
+    assert main(["convert", "base", "out", "--copy-files", "--force"]) == 0
+    assert {"xgboost.model", "error.codes"} <= set(os.listdir("out"))
+    assert not Path("out/tokenizer.model").exists()
+
+
+@linux_only
+def test_a_large_side_file_is_streamed_and_survives_a_save_in_place():
+    with open("base/tokenizer.json", "wb") as file:
+        file.truncate(513 << 20)
+    code = "tk.save_pretrained(tk.open('base').cast('bf16'), sys.argv[1], files_from='base')"
+    for folder in ("base", "out"):
+        assert peak_mib(code, folder) < 120
+        assert os.path.getsize(f"{folder}/tokenizer.json") == 513 << 20
+    os.remove("out/tokenizer.json")
+
+
+def test_a_whole_model_is_not_saved_beside_an_adapters_config(base):
+    folder_of("run", LORA, {"adapter_config.json": {"r": 1}}, stem="adapter_model")
+    with pytest.raises(ValueError, match="would load an adapter"):
+        tk.save_pretrained(base, "run", files_from="base")
+    assert sorted(os.listdir("run")) == ["adapter_config.json", "adapter_model.safetensors"]

@@ -289,8 +289,12 @@ def test_the_config_is_read_from_beside_the_source(tmp_path):
 
 def test_other_arithmetic_points_here():
     checkpoint = tk.open(block_fp8())
-    with pytest.warns(UserWarning, match=r"weight_scale_inv.*dequantize\(\)"):
-        checkpoint.cast("bfloat16")
+    assert tk.diff(checkpoint.cast("bfloat16").select("weight"), checkpoint.select("weight")).equal
+    with pytest.raises(ValueError, match=r"weight_scale_inv.*dequantize\(\)"):
+        checkpoint.cast("bfloat16", where="")
+    packed = {"m.qweight": np.ones((2, 2), "i4"), "m.scales": W, "m.bias": W, "n": np.arange(2)}
+    infos = tk.open(packed).cast("float16", ints="int16").infos
+    assert [info.code for info in infos.values()] == ["I32", "F32", "F16", "I16"]
     with pytest.raises(ValueError, match=r"dequantize\(\)"):
         tk.combine(np.add, checkpoint, checkpoint)
     adapter = tk.adapters.lora({"m.lora_A.weight": W, "m.lora_B.weight": W.T})
@@ -468,7 +472,7 @@ def test_modelopts_own_config_file_is_read(tmp_path):
 
 
 def test_a_cast_to_8_bits_says_that_it_does_not_quantise():
-    with pytest.warns(UserWarning, match="does not quantise"):
+    with pytest.warns(tk.TensorkeepWarning, match="does not quantise"):
         tk.open({"w": W}).cast("float8_e4m3fn")
 
 

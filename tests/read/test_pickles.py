@@ -179,7 +179,7 @@ OLD = forge.legacy_file(
 def test_a_part_of_a_file_does_not_pass_for_the_whole(data, rest, message):
     assert message in tk.verify(data + rest).problems[0]
     if data != rest or data != ZIP:
-        assert_same(*tk.loads(data + rest, strict=False).values(), W)
+        assert_same(*tk.loads(data + rest, repair=True).values(), W)
 
 
 def test_a_wrapper_subclass_is_named(torch):
@@ -202,11 +202,11 @@ def test_other_libraries_files_get_a_true_message(flax, keras, tmp_path):
             tk.open(source)
 
 
-def test_metadata_that_is_not_text_needs_strict_false():
+def test_metadata_that_is_not_text_needs_repair():
     header = (
         b'{"__metadata__":{"n":10,"l":[null]},"w":{"dtype":"U8","shape":[],"data_offsets":[0,1]}}'
     )
     data = len(header).to_bytes(8, "little") + header + b"\7"
     with pytest.raises(tk.FormatError, match="repair=True"):
         tk.open(data)
-    assert tk.open(data, strict=False).metadata == {"n": "10", "l": "[null]"}
+    assert tk.open(data, repair=True).metadata == {"n": "10", "l": "[null]"}

@@ -116,5 +116,3 @@ def test_a_partition_keeps_the_tree_and_refuses_what_cannot_be(path):
     ]:
         with pytest.raises(error):
             source.partition(*arguments)
-    with pytest.warns(UserWarning, match="matches no name"):
-        source.partition(0, 2, {"q_proj": 0})

@@ -51,6 +51,7 @@ def test_burns_files_read_as_torch_reads_them(torch, burn_samples, mode):
         tk.open(burn_samples / "broken.pt")
 
 
+@pytest.mark.filterwarnings("ignore:The plain values")
 @pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
 @pytest.mark.parametrize("zipped", [True, False])
 def test_what_torch_writes_reads_back(torch, protocol, zipped, mode):

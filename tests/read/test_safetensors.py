@@ -56,17 +56,17 @@ def test_a_mistaken_file_is_named_for_what_it_is(data, message, path, mode):
         (file_of(GOOD[8:-24] + bytes(9), W.tobytes()), "NUL"),
     ],
 )
-def test_a_sloppy_file_needs_strict_false(data, cause):
+def test_a_sloppy_file_needs_repair(data, cause):
     with pytest.raises(tk.FormatError, match=f"{cause}.*repair=True"):
         tk.loads(data)
-    assert_same(tk.loads(data, strict=False), {"w": W})
+    assert_same(tk.loads(data, repair=True), {"w": W})
 
 
-def test_a_shared_range_is_a_tie_when_not_strict(path, mode):
+def test_a_shared_range_is_a_tie_with_repair(path, mode):
     path.write_bytes(file_of({"w": entry(), "tied": entry()}, W.tobytes()))
     with pytest.raises(tk.FormatError, match=r"share one range.*repair=True"):
         tk.load(path)
-    arrays = tk.load(path, strict=False, mode=mode)
+    arrays = tk.load(path, repair=True, mode=mode)
     assert_same(arrays, {"w": W, "tied": W})
     assert np.shares_memory(arrays["w"], arrays["tied"])
 

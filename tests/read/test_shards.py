@@ -128,14 +128,14 @@ def test_resharding_in_place_keeps_what_the_index_omits(folder):
     assert_same(tk.load(folder), EXPECTED)
 
 
-def test_a_sloppy_index_needs_strict_false(folder):
+def test_a_sloppy_index_needs_repair(folder):
     write_index(folder, {"w": ONE, "b": TWO, "absent": TWO})
     with pytest.raises(tk.FormatError, match=r"'absent'.*repair=True"):
         tk.open(folder)
-    assert_same(tk.load(folder, strict=False), EXPECTED)
+    assert_same(tk.load(folder, repair=True), EXPECTED)
     tk.save({"a": W, "w": W + 1}, folder / ONE)
     write_index(folder, {"a": ONE, "b": TWO})
-    with pytest.warns(UserWarning, match="each hold the tensors 'w'"):
+    with pytest.warns(tk.TensorkeepWarning, match="each hold the tensors 'w'"):
         assert sorted(tk.open(folder)) == ["a", "b", "extra"]
 
 

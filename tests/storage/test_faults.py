@@ -209,15 +209,15 @@ def test_durable_syncs_each_file_before_its_name_and_the_folder_last(
 
 
 @pytest.mark.parametrize("shard_size", [None, "6MB"])
-def test_only_a_durable_save_starts_the_disk_early(path, shard_size, monkeypatch):
+def test_only_a_durable_save_starts_the_disk_early(dest, shard_size, monkeypatch):
     sizes, start = [], kernel.start_sync
     monkeypatch.setattr(kernel, "start_sync", lambda *a: sizes.append(a[2]) or start(*a))
     tensors = {name: np.full(5 << 20, ord(name), "u1") for name in "ab"}
-    tk.save(tensors, path, max_shard_size=shard_size)
+    tk.save(tensors, dest, max_shard_size=shard_size)
     assert not sizes
-    files = tk.save(tensors, path, max_shard_size=shard_size, durable=True).files
+    files = tk.save(tensors, dest, max_shard_size=shard_size, durable=True).files
     assert sum(sizes) >= sum(map(os.path.getsize, files[:2]))
-    assert_same(tk.load(path), tensors)
+    assert_same(tk.load(dest), tensors)
 
 
 def test_on_macos_durable_asks_the_drive_itself(path, monkeypatch):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import traceback
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +18,7 @@ import real_stores
 from support import W, assert_same, linux_only, peak_mib
 
 import tensorkeep as tk
+from tensorkeep.storage.locating import locate
 
 pytestmark = [linux_only, pytest.mark.slow]
 BIG = np.arange(3_000_000, dtype="f4").reshape(3000, 1000)
@@ -289,3 +291,34 @@ def test_tls_a_private_ca_and_a_customers_key(extras, s3fs, tmp_path, monkeypatc
         monkeypatch.setenv("SSL_CERT_FILE", authority)
         monkeypatch.setattr("tensorkeep.storage.remote.http.drain", None)
         assert_same(tk.load(signed), {"w": BIG})
+
+
+@pytest.mark.parametrize("value", [W, BIG], ids=["one request", "in parts"])
+def test_a_conditional_put_replaces_only_what_it_expects(store, value):
+    url = f"{store.url}/m.safetensors"
+    file = locate(url, store.options["storage_options"])
+    tk.save({"first": value}, file.only_if(None))
+    first = file.open("copy")
+    tk.save({"second": value}, file.only_if(first))
+    for stale in (None, first):
+        with pytest.raises(tk.Error, match="Another writer"):
+            tk.save({"third": value}, file.only_if(stale))
+    assert list(tk.open(url, **store.options)) == ["second"]
+
+
+@pytest.mark.parametrize("has_old", [False, True])
+def test_of_two_writers_the_one_that_finishes_second_loses(store, has_old):
+    def save(**tensors):
+        tk.save(tensors, store.url, max_shard_size=24, threads=1, **store.options)
+
+    def overtake():
+        with ThreadPoolExecutor() as other:
+            other.submit(save, a=-W, b=-W, c=-W).result()
+        return W
+
+    if has_old:
+        save(a=W * 0, b=W * 0, c=W * 0)
+    with pytest.raises(tk.Error, match="Another writer"):
+        save(a=W + 0, b=tk.Lazy("f4", W.shape, overtake), c=W + 0)
+    assert_same(tk.load(store.url, **store.options), dict.fromkeys("abc", -W))
+    assert len(store.listing()) == 4

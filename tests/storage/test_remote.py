@@ -126,6 +126,7 @@ def test_a_bad_http_server_gives_an_error_never_wrong_values(fsspec, s3fs, fault
             ranged = "Range" in self.headers and fault == "empty"
             body = data[first : last + 1][: max(0, 1000 - first)] if ranged else data
             self.send_response(206 if ranged else 200)
+            self.send_header("Content-Range", f"bytes {first}-{last}/{len(data)}")
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body if self.command == "GET" else b"")

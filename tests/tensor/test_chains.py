@@ -170,6 +170,7 @@ def check_saving(rng, checkpoint, arrays, folder):
     assert_same(tk.load(folder / "out", verify=True, mode="copy"), whole)
 
 
+@pytest.mark.filterwarnings("ignore:A cast to float")
 @pytest.mark.parametrize("seed", range(3))
 def test_any_chain_gives_what_numpy_computes(seed, tmp_path, mode):
     rng = np.random.default_rng([seed, len(mode), ord(mode[0])])

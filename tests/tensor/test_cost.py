@@ -206,19 +206,6 @@ def test_the_check_of_pieces_agrees_with_counting_each_value():
     assert outcomes == {None, "leave a ", "overlap", "overlap,"}
 
 
-def test_a_where_pattern_that_matches_nothing_warns():
-    checkpoint = tk.open({"w": W})
-    for work in (
-        lambda: checkpoint.cast("float16", where="x"),
-        lambda: checkpoint.map(abs, where="x"),
-        lambda: checkpoint.select(where="x"),
-        lambda: tk.combine(abs, checkpoint, where="x"),
-    ):
-        with pytest.warns(UserWarning, match="'x' matches no name") as seen:
-            work()
-        assert seen[0].filename == __file__
-
-
 def test_threads_start_for_a_file_only_if_there_is_more_to_do_than_write(path, monkeypatch):
     started, start = [], threading.Thread.start
     monkeypatch.setattr(threading.Thread, "start", lambda self: started.append(self) or start(self))

@@ -26,6 +26,7 @@ def non_negative_values(code):
     return values[np.isfinite(values)]
 
 
+@pytest.mark.filterwarnings("ignore:A cast to float")
 @pytest.mark.parametrize("source", ["f8", "f4"])
 @pytest.mark.parametrize("code", NARROW)
 def test_rounding_is_to_nearest_even(code, source):
@@ -45,6 +46,7 @@ def test_rounding_is_to_nearest_even(code, source):
             assert np.array_equal(cast(sign * values, code).astype("f8"), sign * expected)
 
 
+@pytest.mark.filterwarnings("ignore:A cast to float")
 @pytest.mark.parametrize("code", NARROW)
 def test_overflow_starts_where_rounding_leaves_the_type(code):
     grid = non_negative_values(code)
@@ -59,6 +61,7 @@ def test_overflow_starts_where_rounding_leaves_the_type(code):
     assert cast(beyond, code, overflow="saturate").astype("f8").tolist() == [1, top]
 
 
+@pytest.mark.filterwarnings("ignore:A cast to float")
 @pytest.mark.parametrize("code", [*NARROW, "F32"])
 def test_nan_and_infinity_survive_or_raise(code):
     nan, inf = np.array([np.nan, 1]), np.array([np.inf, 1])
@@ -79,6 +82,7 @@ def test_nan_and_infinity_survive_or_raise(code):
         assert float(cast(inf, code, overflow="saturate")[0]) == non_negative_values(code)[-1]
 
 
+@pytest.mark.filterwarnings("ignore:A cast to float")
 def test_e8m0_has_no_zero_and_no_sign():
     for value in (0.0, -1.0):
         with pytest.raises(ValueError, match="does not fit"):
@@ -142,6 +146,7 @@ def test_bfloat16_from_memory_of_any_layout():
         assert_same(cast(part, "BF16"), part.astype(DTYPES["BF16"]))
 
 
+@pytest.mark.filterwarnings("ignore:A cast to float")
 def test_a_large_cast_equals_torchs(torch):
     values = np.random.default_rng(0).standard_normal(5_000_000, "f4")
     for code in ("BF16", "F16", "F8_E4M3", "F8_E5M2"):

@@ -213,11 +213,11 @@ def test_damage_to_any_tensor_that_a_value_comes_from_is_found(name, tensors):
 
     assert tk.verify(tk.dumps(transformed(tk.dumps(tensors, checksums=True)), checksums=True)).ok
     data = damaged(tensors, name)
-    assert name in tk.verify(transformed(data)).problems[0]
+    assert name in tk.verify(transformed(data, verify=False)).problems[0]
     with pytest.raises(tk.ChecksumError, match=name):
-        tk.dumps(transformed(data).transpose("w"), checksums=True)
+        tk.dumps(transformed(data, verify=False).transpose("w"), checksums=True)
     with pytest.raises(tk.ChecksumError, match=name):
-        tk.load(transformed(data, verify=True))
+        tk.load(transformed(data))
 
 
 def test_a_concurrent_lazy_runs_once_for_all_its_parts():

@@ -161,5 +161,6 @@ def test_diff_gives_the_relative_error_and_the_cosine_of_whole_tensors(dtype):
 
 def test_diff_counts_nans_and_leaves_them_out_of_those():
     result = tk.diff({"w": np.array([np.nan, np.nan, 3, 0])}, {"w": np.array([np.nan, 1, 0, 4])})
-    assert result.nans == {"w": (2, 1)} and result.changed["w"] == tk.Change("values", np.inf, 3)
-    assert (result.changed["w"].relative_error, result.changed["w"].cosine) == (1.25, 0)
+    assert result.nans == {"w": (2, 1)} and result.changed["w"] == tk.Change(
+        "values", np.inf, 3, 1.25, 0
+    )

@@ -65,14 +65,14 @@ def test_a_dropped_name_takes_its_stale_copies_along(tmp_path):
 
 
 @pytest.mark.parametrize("size", [None, "1MB"])
-def test_in_place_writes_only_those_bytes_and_reads_its_values_first(path, size):
+def test_in_place_writes_only_those_bytes_and_reads_its_values_first(dest, size):
     big = np.arange(3 << 20, dtype="i4")
-    files = tk.save({"a": big, "b": -big, "w": W}, path, checksums=True, max_shard_size=size).files
-    before, views = [os.stat(file).st_ino for file in files], tk.load(path)
-    tk.update(path, {"a": views["b"], "b": views["a"][::-1]}, in_place=True, durable=True)
+    files = tk.save({"a": big, "b": -big, "w": W}, dest, checksums=True, max_shard_size=size).files
+    before, views = [os.stat(file).st_ino for file in files], tk.load(dest)
+    tk.update(dest, {"a": views["b"], "b": views["a"][::-1]}, in_place=True, durable=True)
     assert [os.stat(file).st_ino for file in files] == before
     assert_same(views, {"a": -big, "b": big[::-1], "w": W})
-    assert tk.verify(path) == tk.Verification([], 3)
+    assert tk.verify(dest) == tk.Verification([], 3)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_the_tree_moves_on_when_its_shard_is_emptied(tmp_path):
         tk.update(tmp_path, {}, drop=["c"])
 
 
-def test_the_index_keeps_its_totals_true_and_its_unlisted_names_unlisted(tmp_path):
+def test_the_index_keeps_its_totals_true_and_lists_every_tensor(tmp_path):
     tk.save({"a": W, "extra": W[0]}, tmp_path / "1.safetensors")
     tk.save({"b": W, "spare": W[1]}, tmp_path / "2.safetensors")
     homes = {"a": "1.safetensors", "b": "2.safetensors"}
@@ -186,8 +186,8 @@ def test_the_index_keeps_its_totals_true_and_its_unlisted_names_unlisted(tmp_pat
     (tmp_path / INDEX).write_text(json.dumps(fields))
     tk.update(tmp_path, {"a": np.ones(5)}, drop=["b"])
     assert json.loads((tmp_path / INDEX).read_text()) == {
-        "weight_map": {"a": "1.safetensors", "spare": "2.safetensors"},
-        "metadata": {"total_parameters": 8, "total_size": 52},
+        "weight_map": {"a": "1.safetensors", "extra": "1.safetensors", "spare": "2.safetensors"},
+        "metadata": {"total_parameters": 11, "total_size": 64},
     }
     assert_same(tk.load(tmp_path), {"a": np.ones(5), "extra": W[0], "spare": W[1]})
 
@@ -212,13 +212,13 @@ def test_a_save_that_lands_during_set_metadata_stays(path):
 
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("size", [None, 24])
-def test_only_a_durable_update_syncs(tmp_path, monkeypatch, in_place, size):
+def test_an_update_syncs_unless_told_not_to(tmp_path, monkeypatch, in_place, size):
     file = tk.save({"w": W, "b": -W}, dest := tmp_path / "m", max_shard_size=size).files[0]
     synced = []
     monkeypatch.setattr("tensorkeep.storage.kernel.sync", lambda fd: synced.append(os.fstat(fd)))
-    tk.update(dest, {"w": W * 2}, in_place=in_place)
+    tk.update(dest, {"w": W * 2}, in_place=in_place, durable=False)
     assert not synced
-    tk.update(dest, {"w": W * 3}, in_place=in_place, durable=True)
+    tk.update(dest, {"w": W * 3}, in_place=in_place)
     assert any(os.path.samestat(own, os.stat(file)) for own in synced)
 
 

@@ -132,3 +132,25 @@ def test_transforms_read_nothing_and_slices_read_little():
 def test_an_adapter_must_return_a_checkpoint():
     with pytest.raises(TypeError, match="returned a dict"):
         named("a").adapt(dict)
+
+
+@pytest.mark.parametrize(
+    ("between", "start"),
+    [
+        (lambda c: c, "layers"),
+        (lambda c: c.rename(("layers", "net.blocks")), "net.blocks"),
+        (lambda c: c.rename(lambda name: name.replace("layers", "h")).cast("float64"), "h"),
+    ],
+)
+def test_after_a_select_renumber_closes_only_the_lists_that_lost_an_entry(between, start):
+    tensors = {f"layers.{i}.mlp.{j}.w": W + i + j / 10 for i in range(3) for j in (0, 2)}
+    pruned = between(tk.open(tensors).select(exclude=r"layers\.1\.")).renumber()
+    assert list(pruned) == [f"{start}.{i}.mlp.{j}.w" for i in (0, 1) for j in (0, 2)]
+    assert (pruned[f"{start}.1.mlp.2.w"] == tensors["layers.2.mlp.2.w"]).all()
+
+
+def test_renumber_asks_for_a_pattern_where_a_rename_hides_which_list_lost_an_entry():
+    pruned = tk.open({f"a.{i}.w": W for i in range(3)}).select(exclude="1").rename(("^", "x.0."))
+    with pytest.raises(ValueError, match=r"renumber\(pattern\)"):
+        pruned.renumber()
+    assert list(pruned.renumber(r"a\.(\d+)")) == ["x.0.a.0.w", "x.0.a.1.w"]

@@ -3,6 +3,8 @@ import io
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -58,17 +60,11 @@ def test_the_next_save_waits_and_reuses_the_memory(tmp_path, monkeypatch):
         assert tree["step"] == step and (tree["w"] == step).all()
 
 
-@pytest.mark.parametrize("how", ["next call", "wait", "end of block", "dropped"])
+@pytest.mark.parametrize("how", ["next call", "wait", "end of block"])
 def test_a_failure_is_never_lost(path, how):
     saver = tk.BackgroundSaver()
     failure = saver.save({"w": W}, path.parent / "absent" / "m").exception()
     assert isinstance(failure, FileNotFoundError)
-    if how == "dropped":
-        saver._saves[0].thread.join()
-        with pytest.warns(RuntimeWarning, match="failed"):
-            del saver, failure
-            gc.collect()
-        return
     with pytest.raises(FileNotFoundError):
         if how == "end of block":
             with saver:
@@ -104,22 +100,6 @@ def test_the_call_after_a_failure_is_saved_and_the_error_says_so(path):
         assert "not started" in caught.value.__notes__[0]
     assert_same(tk.load(path), {"w": -W})
     assert not stream.getvalue()
-
-
-def test_a_failure_after_the_saver_is_dropped_still_warns():
-    class Failing(Gated):
-        def write(self, data):
-            super().write(data)
-            raise OSError("full")
-
-    before = set(threading.enumerate())
-    tk.BackgroundSaver().save({"w": W}, file := Failing())
-    with pytest.warns(RuntimeWarning, match="full"):
-        file.gate.set()
-        for thread in set(threading.enumerate()) - before:
-            thread.join()
-        del thread
-        gc.collect()
 
 
 def test_a_save_outlives_the_failure_of_the_call_that_it_began_in(tiny_chunks):
@@ -305,9 +285,26 @@ def test_a_save_whose_thread_has_not_started_yet_is_still_waited_for(monkeypatch
     assert len(seen) == 1
 
 
-def test_failures_come_in_the_order_in_which_they_happened():
-    saver = tk.BackgroundSaver()
-    saver._failures += [OSError("first"), OSError("second")]
-    for message in ("first", "second"):
-        with pytest.raises(OSError, match=message):
-            saver.wait()
+@pytest.mark.parametrize(
+    ("call", "status"),
+    [
+        ("tk.BackgroundSaver().save(state, 'm', progress=full)", 120),
+        ("tk.CheckpointManager('run', progress=full).save(1, state)", 120),
+        ("tk.BackgroundSaver().save(state, 'm', progress=full).exception()", 0),
+        ("tk.BackgroundSaver().save(state, 'm')", 0),
+    ],
+)
+def test_a_failure_that_nobody_saw_sets_the_exit_status_after_all_clean_up(tmp_path, call, status):
+    code = f"""if True:
+        import atexit, sys, numpy as np, tensorkeep as tk
+        atexit.register(print, "an earlier hook ran", file=sys.stderr, flush=True)
+        state = {{"w": np.ones(2)}}
+        def full(*_):
+            raise OSError(28, "No space left")
+        {call}
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (done.returncode, "No space left" in done.stderr) == (status, bool(status))
+    assert "an earlier hook ran" in done.stderr

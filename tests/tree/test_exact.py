@@ -178,7 +178,7 @@ def test_a_tie_that_init_empty_weights_undid_is_reported(torch, accelerate):
     with accelerate.init_empty_weights():
         empty = make()
     assert empty[0].weight is not empty[1].weight
-    with pytest.warns(UserWarning, match="tie_weights"):
+    with pytest.warns(tk.TensorkeepWarning, match="tie_weights"):
         tk.load_into(empty, saved(make()))
 
 
@@ -215,7 +215,7 @@ def test_with_one_added_layer_the_others_keep_their_state(torch):
 
 def test_numbered_state_in_another_order_is_warned_of(torch, path):
     torch.save({name: own.state_dict() for name, own in trained(torch, "ab").items()}, path)
-    with pytest.warns(UserWarning, match="another order"):
+    with pytest.warns(tk.TensorkeepWarning, match="another order"):
         tk.load_into(trained(torch, "ba", steps=0), path)
 
 

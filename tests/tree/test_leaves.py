@@ -137,7 +137,7 @@ def test_no_cycle_keeps_a_tree_or_a_file_alive(tmp_path):
             saver.save_tree(tree, path)
 
     def managed(tree):
-        with tk.CheckpointManager(tmp_path / "run", reuse=True, keep=1) as manager:
+        with tk.CheckpointManager(tmp_path / "run", reuse=True, keep=1, overwrite=True) as manager:
             for step in range(3):
                 manager.save(step, tree)
             manager.load_into(tree)
@@ -205,7 +205,7 @@ def test_an_abstract_mesh_is_honoured_or_warned_of(jax, path):
 def test_per_rank_parts_of_another_number_of_ranks_keep_the_templates_value():
     data = saved({"w": W, "own": {"ranks": 2, "per_rank": {0: {"at": 5}, 1: {"at": W}}}})
     target = {"w": -W, "own": tk.PerRank({"at": 0})}
-    with pytest.warns(UserWarning, match="each of 2 ranks"):
+    with pytest.warns(tk.TensorkeepWarning, match="each of 2 ranks"):
         tk.load_into(target, data)
     assert_same(target["w"], W)
     assert target["own"].value == {"at": 0}

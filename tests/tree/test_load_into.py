@@ -218,13 +218,13 @@ def test_a_dtype_of_torchs_needs_no_torch_to_load(torch, path):
 
 
 @pytest.mark.parametrize("options", [{}, {"max_shard_size": 8}])
-def test_root_picks_a_part_of_a_saved_tree(path, options):
-    tk.save_tree({"a": W, "b": {"c": [W, -W], "n": 1}}, path, **options)
-    assert_same(tk.load(path, root="b"), {"c.0": W, "c.1": -W})
-    assert repr(tk.load_tree(tk.dumps(tk.open(path, root=("b", "c"))))) == repr([W, -W])
-    assert tk.load_tree(path, root="b.n") == 1
+def test_root_picks_a_part_of_a_saved_tree(dest, options):
+    tk.save_tree({"a": W, "b": {"c": [W, -W], "n": 1}}, dest, **options)
+    assert_same(tk.load(dest, root="b"), {"c.0": W, "c.1": -W})
+    assert repr(tk.load_tree(tk.dumps(tk.open(dest, root=("b", "c"))))) == repr([W, -W])
+    assert tk.load_tree(dest, root="b.n") == 1
     with pytest.raises(KeyError, match="'a', 'b'"):
-        tk.open(path, root="x")
+        tk.open(dest, root="x")
 
 
 @pytest.mark.parametrize(
@@ -240,7 +240,9 @@ def test_a_published_model_filled_from_meta_gives_the_same_logits(
 ):
     folder, kind = published(name), getattr(transformers, kind)
     config = transformers.AutoConfig.from_pretrained(folder)
-    source = tk.open(folder).select(exclude="position_ids")  # which old releases saved
+    source = tk.open(folder).select(
+        exclude="position_ids", strict=False
+    )  # which old releases saved
     with accelerate.init_empty_weights():
         model = kind.from_config(config)
     model.tie_weights()

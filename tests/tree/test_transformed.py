@@ -102,9 +102,9 @@ def test_after_a_transform_values_load_where_there_is_a_place_and_are_never_unus
     assert tk.restore({"new": {"w": -W}}, source)[1].loaded == ["new.w"]
     tk.load_into(target := {"new": {"w": -W}, "rate": 0.0}, source)
     assert target["rate"] == 0.5
-    with pytest.warns(UserWarning, match="'rate' is float in the checkpoint"):
+    with pytest.warns(tk.TensorkeepWarning, match="'rate' is float in the checkpoint"):
         assert tk.restore({"new": {"w": -W}, "rate": "high"}, source)[0]["rate"] == "high"
-    with pytest.warns(UserWarning, match="'turn' keep the template's.*'step'"):
+    with pytest.warns(tk.TensorkeepWarning, match="'turn' keep the template's.*'step'"):
         tk.restore({"new": {"w": -W}, "turn": 0}, source)
 
 
@@ -124,7 +124,7 @@ def test_an_optimizer_resumes_from_a_renamed_run_and_from_a_cast_pytorch_file(to
         tk.load_into(target := fresh(), source)
         assert target["step"] == 9 and target["opt"].param_groups[0]["lr"] == 0.125
         assert_same(tk.load(dumped(target)), tk.load(dumped(state)))
-    with pytest.warns(UserWarning, match="plain values 'opt.param_groups.0.lr'.*left out"):
+    with pytest.warns(tk.TensorkeepWarning, match="plain values 'opt.param_groups.0.lr'.*left out"):
         assert tk.open(tk.dumps(source)).metadata == {"format": "pt"}
 
 
@@ -133,17 +133,25 @@ def test_an_optimizer_resumes_from_a_renamed_run_and_from_a_cast_pytorch_file(to
     [
         (lambda c: c.rename(("^step", "w")), "w"),
         (lambda c: tk.merge(c, dumped({"step": 7})), "step"),
+        (lambda c: tk.merge({"step": W}, c), "step"),
         (lambda c: c.renumber(), "l.0.p"),
     ],
 )
-def test_a_value_that_cannot_be_kept_is_named(change, lost):
-    source = change(tk.open(dumped({"w": W, "step": 5, "l": [{"p": 1}, {"w": W, "p": 2}]})))
+def test_a_value_that_cannot_be_kept_is_an_error(change, lost):
+    source = tk.open(dumped({"w": W, "step": 5, "l": [{"p": 1}, {"w": W, "p": 2}]}))
     for use in (tk.dumps, tk.load_tree, lambda own: tk.restore({}, own, strict=False)):
-        with pytest.warns(UserWarning, match=f"plain values '{lost}' are left out"):
-            use(source)
-    if lost == "l.0.p":
-        with pytest.warns(UserWarning):
-            assert tk.load_tree(source)["l"][0]["p"] == 2
+        with pytest.raises(ValueError, match=f"'{lost}'"):
+            use(change(source))
+
+
+def test_merge_settles_plain_values_as_it_is_told():
+    a, b = dumped({"a": W, "step": 1, "same": 3}), dumped({"b": W, "step": 2, "same": 3})
+    for way, step in (("first", 1), ("last", 2)):
+        merged = pickle.loads(pickle.dumps(tk.merge(a, b, on_conflict=way)))
+        assert (tk.load_tree(merged)["step"], tk.load_tree(merged)["same"]) == (step, 3)
+    assert_same(tk.load_tree(tk.merge(a, {"step": W}, on_conflict="last"))["step"], W)
+    assert tk.load_tree(tk.merge(a, {"step": W}, on_conflict="first"))["step"] == 1
+    assert tk.load_tree(tk.merge(a, dumped({"b": W, "same": 3})))["same"] == 3
 
 
 @pytest.mark.parametrize("tree", [[1, 2.5], [W, 3], [[1], {"w": W}], [], (1, W)])
@@ -159,18 +167,21 @@ def test_a_root_that_is_a_list_is_restored(tree):
         assert as_text(target) == as_text(tree)
 
 
-def test_diff_and_inspect_show_plain_values_and_equal_stays(tmp_path, capsys):
+def test_diff_and_inspect_show_plain_values(tmp_path, capsys):
     a, b = str(tmp_path / "a"), str(tmp_path / "b")
     tk.save_tree({"w": W, "step": 1, "loss": float("nan"), "old": b"x", "on": 1}, a)
     tk.save_tree({"w": W, "step": 2, "loss": float("nan"), "on": True}, b)
     result = tk.diff(a, b)
-    assert result.equal and result == tk.Diff([], [], {})
+    assert not result.equal and not result.changed
+    assert tk.diff(a, a).equal and tk.diff(a, tk.load(b)).equal
+    with pytest.raises(TypeError, match="`equal`"):
+        bool(result)
     assert result.plain_a == {"step": 1, "old": b"x", "on": 1}
     assert result.plain_b == {"step": 2, "on": True}
-    assert main(["diff", a, b]) == main(["inspect", a]) == 0
+    assert (main(["diff", a, b]), main(["inspect", a])) == (1, 0)
     lines = capsys.readouterr().out.splitlines()
     assert {"value step: 1 -> 2", "value old: b'x' -> (absent)", "value: step = 1"} <= set(lines)
-    assert main(["diff", a, b, "--json"]) == 0
+    assert main(["diff", a, b, "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["plain_b"] == {"step": 2, "on": True}
     assert main(["inspect", a, "--json"]) == 0
     values = json.loads(capsys.readouterr().out)["values"]
@@ -188,7 +199,7 @@ def test_checksums_cover_plain_values_and_ties(old, new):
     assert "plain values or its ties are damaged" in tk.verify(data).problems[0]
     with pytest.raises(tk.ChecksumError, match="repair=True"):
         tk.open(data)
-    with pytest.warns(UserWarning, match="damaged"):
+    with pytest.warns(tk.TensorkeepWarning, match="damaged"):
         assert_same(tk.load(data, repair=True)["b"], -W)
 
 

@@ -65,13 +65,13 @@ def test_colliding_paths_are_refused(tree, path):
 
 
 @pytest.mark.parametrize("options", [{}, {"max_shard_size": 8, "checksums": True}])
-def test_load_tree_returns_what_was_saved_in_plain_containers(path, options):
+def test_load_tree_returns_what_was_saved_in_plain_containers(dest, options):
     extras = {
         "empty": [{}, [], ()],
         "a.b": {"": -0.0},
         -1: [float("nan"), True, -(2**200), 1e308, "\0é"],
     }
-    tk.save_tree({"state": state(2), **extras}, path, **options)
+    tk.save_tree({"state": state(2), **extras}, dest, **options)
     plain = {
         "params": {"layers": [{"w": W * 2}], "table": {3: (np.float32(2), None)}},
         "pair": {"left": W[0] * 2, "right": "texttext"},
@@ -79,7 +79,7 @@ def test_load_tree_returns_what_was_saved_in_plain_containers(path, options):
         "step": 200,
         "losses": [1.5, 0.5],
     }
-    assert repr(tk.load_tree(path)) == repr({"state": plain, **extras})
+    assert repr(tk.load_tree(dest)) == repr({"state": plain, **extras})
 
 
 @pytest.mark.parametrize("tree", [W, None, [W, W], {}])

@@ -177,6 +177,10 @@ def two_axes(folder, rank, _):
     target = {name: value * 0 for name, value in tensors.items()}
     tk.load_into(target, folder / "m")
     assert all(torch.equal(target[n].to_local(), tensors[n].to_local()) for n in tensors)
+    stages = make_mesh("cpu", (2, 2), mesh_dim_names=("stage", "data"))
+    own = distribute_tensor(whole + rank // 2, stages["data"], [Shard(0)])
+    with pytest.raises(ValueError, match=r"different values.*pipeline stages"):
+        tk.save({"w": own}, folder / "m", group=dist.group.WORLD)
 
 
 def llama():
@@ -246,7 +250,7 @@ def managed(folder, rank, mesh):
         return manager
 
     if (folder / "whole").exists():
-        with pytest.warns(UserWarning, match="each of 2 ranks"):
+        with pytest.warns(tk.TensorkeepWarning, match="each of 2 ranks"):
             tk.CheckpointManager(folder / "whole", group=dist.group.WORLD).load_into(state)
         assert own.value["seen"] == 0
         tk.save_tree({"model": model, "optimizer": optimizer}, folder / "3", group=dist.group.WORLD)

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from support import DTYPES, Unseekable, W, assert_same, posix_only, random_array, run_python
+from support import DTYPES, Unseekable, W, assert_same, random_array
 
 import tensorkeep as tk
 
@@ -149,7 +149,7 @@ def test_a_long_wait_for_the_lock_warns_and_names_the_way_out(monkeypatch):
     mapped, futures = tk.open({"w": W}).map(abs), []
     with (
         ThreadPoolExecutor() as executor,
-        pytest.warns(RuntimeWarning, match="concurrent=True") as seen,
+        pytest.warns(tk.TensorkeepWarning, match="concurrent=True") as seen,
     ):
 
         def impatient():
@@ -204,7 +204,7 @@ def test_extend_appends_rows_and_close_needs_no_with_block(path):
 
 
 def test_a_writer_that_is_dropped_unclosed_warns(path):
-    with pytest.warns(RuntimeWarning, match="nothing was saved"):
+    with pytest.warns(tk.TensorkeepWarning, match="nothing was saved"):
         tk.Writer(path).add("w", W)
         gc.collect()
     assert not os.listdir(path.parent)
@@ -249,28 +249,3 @@ def test_a_writer_refuses_early_what_close_would(fsspec, monkeypatch, path):
         with pytest.raises(ValueError, match="add the rest to another"):
             writer.add("b" * 500, W)
     assert len(tk.open(path)) == 1
-
-
-@posix_only
-def test_a_forked_child_goes_on_with_a_writer_of_its_own(tmp_path):
-    code = """
-        import os, sys, warnings, numpy as np, tensorkeep as tk
-        writer = tk.Writer(sys.argv[1])
-        writer.add("both", np.zeros(9))
-        waiting, go = os.pipe()
-        if not os.fork():
-            os.read(waiting, 1)
-            with warnings.catch_warnings(record=True) as seen:
-                writer.add("child", np.full(9, 2.0))
-            print(seen[0].message, flush=True)
-            writer.close()
-            os.rename(sys.argv[1], sys.argv[1] + "-child")
-            os._exit(0)
-        writer.add("parent", np.ones(9))
-        os.write(go, b"!")
-        os.wait()
-        writer.close()
-    """
-    assert "before a fork" in run_python(code, tmp_path / "m")
-    assert_same(tk.load(tmp_path / "m"), {"both": np.zeros(9), "parent": np.ones(9)})
-    assert_same(tk.load(tmp_path / "m-child"), {"both": np.zeros(9), "child": np.full(9, 2.0)})

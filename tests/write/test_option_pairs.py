@@ -44,7 +44,7 @@ def with_dumps(case, model, source, dest, options):
 
 def with_writer(case, model, source, dest, options):
     del options["dedup"], options["progress"]
-    firsts = {}
+    firsts, model.has_checksums = {}, case.checksums
     with tk.Writer(dest, **options) as writer:
         for name, array in tk.load(source, mode="copy").items():
             if (first := firsts.setdefault(id(model.arrays[name]), name)) != name:
@@ -70,7 +70,7 @@ def with_manager(case, model, source, dest, options):
     """The third save links what has not changed, which is all of it."""
     if case.transform:
         source = tk.load_tree(source) if case.tree else tk.load(source)
-    progress = options.pop("progress")
+    progress, model.has_checksums = options.pop("progress"), case.checksums is not False
     with tk.CheckpointManager(dest, keep=1, reuse=case.reuse, progress=progress, **options) as run:
         for step in range(3):
             run.wait()
@@ -86,7 +86,7 @@ def with_delta(case, model, source, dest, options):
     for array in base.values():
         array.reshape(-1)[1::9] = 77
     del base[min(base.keys() - {"gone"})]
-    place = f"{dest}-delta"
+    place, model.has_checksums = f"{dest}-delta", case.checksums
     tk.save_delta(source, place, base=base, **options)
     assert tk.verify(place).ok and bool(model.progress) == case.progress
     applied = tk.open(base).adapt(tk.adapters.delta(place, mode="copy"))
@@ -110,7 +110,7 @@ def with_update(case, model, source, dest, options, in_place=False):
     replaced = names if in_place else names[::2]
     old.arrays = {name: np.zeros_like(model.arrays[name], order="C") for name in replaced} | kept
     old.arrays |= {} if in_place else {"net.dropped": np.ones(40)}
-    old.plain = model.plain
+    old.plain, model.has_checksums = model.plain, case.checksums
     first = {k: options[k] for k in ("max_shard_size", "checksums")}
     first["metadata"] = options["metadata"] if in_place else {"old": "1"}
     (tk.save_tree if case.tree else tk.save)(old.tree() if case.tree else old.arrays, dest, **first)

@@ -142,10 +142,10 @@ def test_torch_tensors_are_saved_by_value(torch):
         ({"w": 1}, {"max_shard_size": 5}, TypeError, "'w'"),
     ],
 )
-def test_a_bad_value_is_named_and_nothing_is_written(tensors, options, error, message, path):
+def test_a_bad_value_is_named_and_nothing_is_written(tensors, options, error, message, dest):
     with pytest.raises(error, match=message):
-        tk.save(tensors, path, **options)
-    assert not os.listdir(path.parent)
+        tk.save(tensors, dest, **options)
+    assert not os.listdir(dest.parent)
 
 
 def test_each_value_is_fetched_once_and_temporaries_do_not_tie():
@@ -178,12 +178,12 @@ def test_metadata_is_inherited_or_replaced():
 @pytest.mark.parametrize(
     "options", [{}, {"checksums": True, "durable": True}, {"max_shard_size": "10MB"}]
 )
-def test_progress_rises_to_the_size_written(path, options):
+def test_progress_rises_to_the_size_written(dest, options):
     calls = []
     tensors = {"big": np.zeros(20 << 20, "u1"), "w": W}
     result = tk.save(
         tensors,
-        path,
+        dest,
         progress=lambda *call: calls.append((*call, threading.get_ident())),
         **options,
     )
@@ -193,7 +193,7 @@ def test_progress_rises_to_the_size_written(path, options):
     assert {call[1:] for call in calls} == {(result.nbytes, threading.get_ident())}
 
 
-def test_progress_goes_on_while_only_another_thread_writes_a_shard(path, monkeypatch):
+def test_progress_goes_on_while_only_another_thread_writes_a_shard(dest, monkeypatch):
     monkeypatch.setattr("tensorkeep.threads.cores", lambda: 2)
     caller, together, heard = threading.get_ident(), threading.Barrier(2), threading.Semaphore(0)
 
@@ -205,8 +205,8 @@ def test_progress_goes_on_while_only_another_thread_writes_a_shard(path, monkeyp
         return W
 
     tensors = {name: tk.Lazy(W.dtype, W.shape, produce, concurrent=True) for name in "ab"}
-    tk.save(tensors, path, max_shard_size=W.nbytes, progress=lambda *call: heard.release())
-    assert_same(tk.load(path)["b"], W)
+    tk.save(tensors, dest, max_shard_size=W.nbytes, progress=lambda *call: heard.release())
+    assert_same(tk.load(dest)["b"], W)
 
 
 @pytest.mark.parametrize("checksums", [False, True])

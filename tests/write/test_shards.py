@@ -192,10 +192,8 @@ def test_diffusers_reads_what_was_saved_into_its_folder(torch, diffusers, tmp_pa
     original = diffusers.AutoencoderKL(block_out_channels=(32,))
     original.save_pretrained(tmp_path)
     doubled = tk.open(tmp_path).map(lambda array: array * 2)
-    with pytest.warns(UserWarning, match="stem='diffusion_pytorch_model'"):
-        beside = tk.save(doubled, tmp_path, max_shard_size="100KB")
-    for file in beside.files:
-        os.remove(file)
+    with pytest.raises(ValueError, match="stem='diffusion_pytorch_model'"):
+        tk.save(doubled, tmp_path, max_shard_size="100KB")
     for variant in (None, "fp16"):
         tk.save(
             doubled,

@@ -8,7 +8,6 @@ import os
 import re
 import sys
 import warnings
-from contextlib import suppress
 from typing import Any
 
 import tensorkeep as tk
@@ -17,16 +16,16 @@ from tensorkeep.cli import sources
 from tensorkeep.cli.terminal import progress_bar, say, say_table
 from tensorkeep.deltas.making import save_changes
 from tensorkeep.display.outline import counted, human_size
-from tensorkeep.errors import listed, quoted, redacted, redirecting, warn
-from tensorkeep.format import index, skeleton
+from tensorkeep.errors import listed, quoted, redacted, redirecting
+from tensorkeep.format import dtypes, index, skeleton
 from tensorkeep.format.dtypes import Array
 from tensorkeep.lora.files import CONFIG_FILE
 from tensorkeep.pretrained.saving import ModelFolder
+from tensorkeep.quantized import signs
 from tensorkeep.storage import atomic
 from tensorkeep.storage.beside import read_config
 from tensorkeep.storage.locating import locate
 from tensorkeep.storage.location import Location
-from tensorkeep.transform.names import lists_in
 from tensorkeep.write.plan import plan
 from tensorkeep.write.prepared import write
 from tensorkeep.write.settings import Settings, checked, shard_bytes
@@ -68,9 +67,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--dequantize",
         nargs="?",
-        const="bfloat16",
+        const="auto",
         metavar="DTYPE",
-        help="make quantised weights plain, as bfloat16 unless DTYPE is given",
+        help="make quantised weights plain, as DTYPE, or else as --cast says, or else as bfloat16",
     )
     add(
         "--average", action="store_true", help="take the mean of the sources, and do not merge them"
@@ -120,7 +119,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("PATTERN", "REPLACEMENT"),
         help="\\1 is a group; repeatable",
     )
-    add("--renumber", action="store_true", help="close the gaps in numbered modules")
+    add(
+        "--renumber",
+        action="store_true",
+        help="close the gaps in the lists that lost an entry, or else in all",
+    )
     add(
         "--renumber-only",
         action="append",
@@ -149,7 +152,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="tied",
         help="which shared tensors to store once (default tied)",
     )
-    add("--checksums", action="store_true", help="record a SHA-256 of each tensor")
+    add(
+        "--checksums",
+        action="store_true",
+        default=None,
+        help="record a SHA-256 of each tensor, even if no source has them",
+    )
     add(
         "--copy-files",
         action="store_true",
@@ -162,6 +170,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="with --copy-files, set a key of config.json; VALUE is JSON, or else text; repeatable",
     )
+    add(
+        "--also",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="with --copy-files, carry these files too; repeatable",
+    )
     add("--dry-run", action="store_true", help="list the old and new names, and write nothing")
     add("--force", action="store_true", help="overwrite DEST")
 
@@ -171,8 +186,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--kind needs --layout.")
     if args.lora_rename and not args.lora:
         raise ValueError("--lora-rename needs --lora.")
-    if args.config and not args.copy_files:
-        raise ValueError("--config needs --copy-files.")
+    if (args.config or args.also) and not args.copy_files:
+        raise ValueError(f"{'--config' if args.config else '--also'} needs --copy-files.")
     if args.delta and len(args.sources) > 1:
         raise ValueError(
             "--delta takes one source, its base. Give each delta a --delta of its own."
@@ -200,14 +215,15 @@ def run(args: argparse.Namespace) -> int:
     )
     merged = _joined(opened, args)
     adapters = [_lora(argument, args.repair) for argument in args.lora]
-    adapted = merged
+    adapted = _widened(merged, args) if adapters else merged
     for name, target in args.tie:
         adapted = adapted.select(where=lambda own, _, name=name: own != name).tie(name, target)  # type: ignore[misc]
     for adapter, scale in adapters:
         adapted = adapted.adapt(tk.adapters.lora(adapter, scale=scale, rename=args.lora_rename))
     result = _transformed(adapted, args)
     kept = contents_of(result).nesting
-    if not (kept and kept.record):
+    keeps_values = bool(kept and kept.record) and not args.copy_files
+    if not keeps_values:
         warnings.filterwarnings("ignore", "The plain values")  # they are listed below
     folder = locate(args.dest) if naming else locate(args.dest).parent()
     sides = [opened[0], *[adapter for adapter, _ in adapters]]
@@ -227,17 +243,31 @@ def run(args: argparse.Namespace) -> int:
         changes = [f"{key} = {quoted(value, 60)}" for key, value in model.edit.changed.items()]
         say(f"Set in config.json: {', '.join(changes)}.")
     for name, checkpoint in zip(args.sources, opened, strict=True):
-        if not (kept and kept.record) and (values := _plain_values(checkpoint)):
+        if not keeps_values and (values := _plain_values(checkpoint)):
             say(f"Left out of {redacted(name)}, as they are not tensors: {listed(values)}.")
     return 0
 
 
 def _joined(opened: list[tk.Checkpoint], args: argparse.Namespace) -> tk.Checkpoint:
     if args.dequantize:
-        opened = [checkpoint.dequantize(args.dequantize) for checkpoint in opened]
+        dtype = args.dequantize
+        if dtype == "auto":
+            dtype = args.cast if args.cast and dtypes.resolve(args.cast).bits >= 16 else "bfloat16"
+        opened = [checkpoint.dequantize(dtype) for checkpoint in opened]
     if args.average:
-        return tk.combine(_mean, *opened)
+        return tk.combine(_mean, _widened(opened[0], args), *opened[1:])
     return opened[0] if len(opened) == 1 else tk.merge(*opened, on_conflict=args.on_conflict)
+
+
+def _widened(checkpoint: tk.Checkpoint, args: argparse.Namespace) -> tk.Checkpoint:
+    """A result is rounded to its input's dtype. With --cast, only that cast may round."""
+    if not args.cast:
+        return checkpoint
+    signs.refuse(contents_of(checkpoint).table, "Combining" if args.average else "LoRA")
+    target = dtypes.resolve(args.cast)
+    wide = dtypes.resolve("float64" if target.bits == 64 else "float32")
+    narrow = {code for code in ("F16", "BF16", "F32") if code != target.code}
+    return checkpoint.cast(wide.code, where=lambda _, info: info.code in narrow)
 
 
 def _mean(first: Array, *others: Array) -> Array:
@@ -264,16 +294,14 @@ def _model_folder(
         raise ValueError("--copy-files needs a first source that lies in a folder.")
     folders = [base.parent(), *[a.parent() for a in adapters if a and read_config(a, CONFIG_FILE)]]
     model = ModelFolder(
-        result, folders, contents_of(sides[0]).table, dict(map(_key_value, args.config))
+        result, folders, contents_of(sides[0]).table, dict(map(_key_value, args.config)), args.also
     )
-    for message in model.edit.contradictions if model.edit else ():
-        warn(f"The config does not fit the weights. {message}")
-    with suppress(FileNotFoundError):
-        if not args.force and (taken := model.files.keys() & set(folder.names())):
-            raise ValueError(
-                f"{folder.label or '.'} holds {listed(sorted(taken))} already. "
-                "Pass --force to overwrite them."
-            )
+    overwritten, deleted = model.replaced_in(folder)
+    if not args.force and (taken := overwritten | deleted):
+        raise ValueError(
+            f"{folder.label or '.'} holds {listed(sorted(taken))} already. "
+            "Pass --force to replace them."
+        )
     return model
 
 
@@ -307,6 +335,8 @@ def _write(
     )
     if model:
         say(f"Carried along: {listed(model.files)}.")
+        if model.left:
+            say(f"Left behind (--also GLOB carries them): {listed(model.left)}.")
     elif saved.aliases:
         say(
             "Stored as aliases, which other libraries do not see (--dedup none writes them): "
@@ -342,12 +372,10 @@ def _refuse_overwrite(dest: str, naming: index.Naming | None) -> None:
 
 
 def _transformed(checkpoint: tk.Checkpoint, args: argparse.Namespace) -> tk.Checkpoint:
-    whole = lists_in(checkpoint if args.renumber else ())
-    checkpoint = sources.selected(checkpoint, args.select)
+    if args.select:
+        checkpoint = checkpoint.select(*args.select)
     if args.exclude:
         checkpoint = checkpoint.select(exclude=args.exclude)
-    if args.renumber:
-        _warn_of_intact_lists(whole, lists_in(checkpoint))
     if args.rename:
         checkpoint = checkpoint.rename(*args.rename)
     if args.renumber:
@@ -364,16 +392,6 @@ def _transformed(checkpoint: tk.Checkpoint, args: argparse.Namespace) -> tk.Chec
             args.cast, ints=args.cast_ints, overflow="saturate" if args.saturate else "error"
         )
     return checkpoint
-
-
-def _warn_of_intact_lists(before: dict[Any, set[int]], after: dict[Any, set[int]]) -> None:
-    """The gaps of an nn.Sequential stand for layers with no weights, and must stay."""
-    paths = [path for path, own in after.items() if own == before[path] and max(own) >= len(own)]
-    if paths:
-        warn(
-            f"--renumber also moves the modules of {listed(map('.'.join, paths), 5)}, from which "
-            "nothing was dropped. To leave those alone, pass --renumber-only PATTERN instead."
-        )
 
 
 def _list_changes(before: tk.Checkpoint, after: tk.Checkpoint) -> None:

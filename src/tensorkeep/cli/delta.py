@@ -15,12 +15,15 @@ from tensorkeep.cli.terminal import (
 )
 from tensorkeep.display.outline import counted, human_size
 from tensorkeep.read.delta import Delta
-from tensorkeep.transform.choice import compiled
+from tensorkeep.transform.choice import compiled, unmatched
 
 
 def show(delta: Delta, patterns: list[str], as_json: bool) -> None:
     record, nesting = delta.record, delta.contents.nesting
     wanted = list(map(compiled, patterns or [""]))
+    for pattern in wanted:
+        if patterns and not any(map(pattern.search, record.tensors)):
+            raise unmatched([pattern], record.tensors)
     tensors: dict[str, dict[str, Any]] = {
         name: {
             "dtype": spec.element.code,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from math import prod
@@ -67,9 +66,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     a, b = sources.open_all([args.a, args.b], args)
     if args.select:
-        sources.selected(tk.merge(a, b, on_conflict="first"), args.select)  # each must match a side
-        warnings.filterwarnings("ignore", "The pattern")
-        a, b = a.select(*args.select), b.select(*args.select)
+        tk.merge(a, b, on_conflict="first").select(*args.select)  # each must match a side
+        a, b = (side.select(*args.select, strict=False) for side in (a, b))
     with progress_bar("comparing") as report:
         result = tk.diff(a, b, rtol=args.rtol, atol=args.atol, progress=report)
     changes = [(n, c) for n, c in result.changed.items() if c.count != 0 or not args.ignore_dtype]
@@ -124,8 +122,9 @@ def run(args: argparse.Namespace) -> int:
     ]
     say_some([f"value {n}: {x} -> {y}" for n, x, y in zip(names, *shown, strict=True)], SEE_JSON)
     same = len(a) - len(result.only_a) - len(result.changed)
-    if result.equal:
-        say(f"The tensors are equal ({same:,} compared).")
+    if not (result.only_a or result.only_b or result.changed):
+        values = ", but the plain values differ" if names else ""
+        say(f"The tensors are equal ({same:,} compared){values}.")
     else:
         say(
             f"{same:,} equal, {len(result.changed):,} changed, {len(result.only_a):,} only in A, "

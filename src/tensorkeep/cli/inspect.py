@@ -65,7 +65,8 @@ def run(args: argparse.Namespace) -> int:
             raise
         delta.show(Delta(found.contents, found.label), args.select, args.json)
         return 0
-    checkpoint = sources.selected(checkpoint, args.select)
+    if args.select:
+        checkpoint = checkpoint.select(*args.select)
     stats = _measure_all(checkpoint) if args.stats else None
     if args.json:
         say_json(_as_json(checkpoint, stats))

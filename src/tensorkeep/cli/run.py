@@ -14,7 +14,7 @@ from typing import NoReturn
 from tensorkeep import __version__
 from tensorkeep.cli import convert, diff, inspect, meta, verify
 from tensorkeep.cli.terminal import describe, say
-from tensorkeep.errors import addressing, listed
+from tensorkeep.errors import TensorkeepWarning, addressing, listed
 from tensorkeep.format import dtypes
 
 _COMMANDS = {"inspect": inspect, "verify": verify, "diff": diff, "convert": convert, "meta": meta}
@@ -59,7 +59,7 @@ def _with_dtype(words: list[str]) -> list[str]:
                 is_dtype = dtypes.resolve(words[i + 1]).family == "float"
             except (TypeError, ValueError, SyntaxError):
                 is_dtype = False
-            words[i] += "" if is_dtype else "=bfloat16"
+            words[i] += "" if is_dtype else "=auto"
     return words
 
 
@@ -88,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if os.name == "nt":
             _expand_wildcards(args)
         with addressing("command line"), warnings.catch_warnings():
-            warnings.simplefilter("always", UserWarning)
+            warnings.simplefilter("always", TensorkeepWarning)
             warnings.showwarning = lambda message, *_, **__: say(
                 f"tensorkeep: warning: {message}", error=True
             )

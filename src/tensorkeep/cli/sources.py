@@ -7,12 +7,8 @@ import sys
 from typing import Any
 
 import tensorkeep as tk
-from tensorkeep.checkpoint import contents_of
-from tensorkeep.errors import listed, quoted
 from tensorkeep.read.subtree import FlatSourceError
 from tensorkeep.storage.locating import locate
-from tensorkeep.transform.choice import compiled
-from tensorkeep.transform.names import matches_nothing
 
 HELP = (
     "a safetensors, PyTorch or numpy file, a shard index, a folder, a URL, or - for standard input"
@@ -67,16 +63,6 @@ def open_all(names: list[str], args: argparse.Namespace) -> list[tk.Checkpoint]:
     if len(refusals) == len(names):
         raise refusals[0]
     return opened
-
-
-def selected(checkpoint: tk.Checkpoint, patterns: list[str]) -> tk.Checkpoint:
-    for pattern in patterns:
-        if matches_nothing(contents_of(checkpoint), compiled(pattern)):
-            raise ValueError(
-                f"--select {quoted(pattern)} matches no name. "
-                f"The names are {listed(checkpoint, 8)}."
-            )
-    return checkpoint.select(*patterns) if patterns else checkpoint
 
 
 def source(argument: str) -> str | bytes:

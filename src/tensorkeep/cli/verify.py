@@ -12,6 +12,7 @@ from tensorkeep.cli.stats import count_nonfinite
 from tensorkeep.cli.terminal import SEE_JSON, describe, progress_bar, say, say_json, say_some
 from tensorkeep.display.outline import counted
 from tensorkeep.errors import quoted, redacted
+from tensorkeep.read.opener import IsDeltaError
 
 EXAMPLES = """examples:
   tensorkeep verify model.safetensors
@@ -32,7 +33,10 @@ def run(args: argparse.Namespace) -> int:
     for name in args.sources:
         try:
             report = _verify(name, args)
-        except OSError as error:  # one missing file should not hide the state of the others
+        except (
+            OSError,
+            IsDeltaError,
+        ) as error:  # one missing file should not hide the state of the others
             say(f"tensorkeep: error: {describe(error)}", error=True)
             report, status = {"ok": False, "problems": [describe(error)], "checked": 0}, 2
         else:

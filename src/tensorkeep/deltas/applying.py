@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import tempfile
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, MutableMapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,8 @@ import numpy as np
 
 from tensorkeep import frameworks, threads
 from tensorkeep.checkpoint import is_checkpoint
-from tensorkeep.errors import listed, quoted, warn
+from tensorkeep.errors import listed, quoted
+from tensorkeep.format import skeleton
 from tensorkeep.format.dtypes import U8, Spec
 from tensorkeep.produced import as_tensor
 from tensorkeep.read.delta import Delta, open_delta
@@ -20,10 +22,12 @@ from tensorkeep.storage.files import FileObject
 from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.derived import Guarded
+from tensorkeep.tensor.nesting import values_agree
 from tensorkeep.tensor.overlap import overlapping
 from tensorkeep.tensor.stored import InMemory, Stored
 from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import Target, check, required_checksums, transfer
+from tensorkeep.tree.files import with_tensors
 from tensorkeep.tree.filling import can_be_filled, check_has_room
 from tensorkeep.tree.identities import unwrapped
 from tensorkeep.tree.matching import identity
@@ -69,7 +73,7 @@ def apply_delta(target: Any, source: Openable, **open_options: Unpack[SourceOpti
 
     Notes
     -----
-    A tree's plain values are not applied, and a warning names them.
+    A plain value of the target, such as a step, is replaced if the delta's tree has that key.
 
     Examples
     --------
@@ -88,18 +92,45 @@ def apply_delta(target: Any, source: Openable, **open_options: Unpack[SourceOpti
         delta.changes = _at_hand(delta.changes, stack)
         checked = {name: delta.tensor(own, olds[name]) for name, (own, _) in pairs.items()}
         transfer(Table.of_tensors(checked), _Scratch())
-        nesting = delta.contents.nesting
-        if nesting and (plain := nesting.plain_values()):
-            warn(
-                f"apply_delta changes only tensors, and leaves the plain values {listed(plain, 8)} "
-                "out. To get those too, adapt the full checkpoint with tensorkeep.adapters.delta."
-            )
+        plain = _plain_changes(target, delta)
         work = [
             (delta.tensor(own, olds[name], checks=False), value)
             for name, (own, value) in pairs.items()
             if delta.size_of(own)
         ]
         _fill(work)
+        for key, value in plain.items():
+            target[key] = value
+
+
+def _plain_changes(target: Any, delta: Delta) -> dict[Any, Any]:
+    """The target's entries that are not tensors, and that the delta gives another value."""
+    nesting = delta.contents.nesting
+    root = nesting.skeleton() if nesting else None
+    state = target.state_dict() if is_module(target) and root else target
+    changes = {}
+    for key, saved in root.items() if type(root) is dict else ():
+        if key not in state or skeleton.holds_tensors(saved):
+            continue
+        new, old = with_tensors(saved, lambda slot: slot, "torch" in sys.modules), state[key]
+        if values_agree(old, new):
+            continue
+        # A module's extra state is a copy, and another type may be an object that others hold.
+        is_replaceable = (
+            old is None
+            or new is None
+            or type(old) is type(new)
+            or {type(old), type(new)} <= skeleton.SCALARS
+        )
+        if not (is_replaceable and isinstance(target, MutableMapping)) or str(key).endswith(
+            "_extra_state"
+        ):
+            raise TypeError(
+                f"The delta {delta.label} changes the plain value {quoted(key)}, which cannot be "
+                f"replaced in this target. {_REBUILD}"
+            )
+        changes[key] = new
+    return changes
 
 
 class _Scratch(Target):

@@ -2,34 +2,35 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import tempfile
 import threading
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensorkeep import threads
 from tensorkeep.checkpoint import Checkpoint, contents_of, delivery_of, is_checkpoint
-from tensorkeep.errors import advice
+from tensorkeep.errors import FormatError, advice
 from tensorkeep.format import changes, dtypes, index, records
 from tensorkeep.format.delta_record import BLOCKS, CHANGES, Box, Grid, Record
 from tensorkeep.format.dtypes import U8, Array, Spec
-from tensorkeep.read.opener import open
-from tensorkeep.storage.files import FileObject, LocalFile
+from tensorkeep.read.formats import Options
+from tensorkeep.read.opener import IsDeltaError, open, read_location
+from tensorkeep.storage.files import FileObject
 from tensorkeep.storage.local import LocalPath
-from tensorkeep.storage.locating import resolved
 from tensorkeep.storage.location import Location
 from tensorkeep.storage.sinks import FileSink
-from tensorkeep.storage.source import Source, Window
 from tensorkeep.tensor.base import Reindex, Tensor
 from tensorkeep.tensor.derived import Computed, Operation, Tiled
 from tensorkeep.tensor.loading import IntoArrays
 from tensorkeep.tensor.stored import InMemory, Stored, sources_of
-from tensorkeep.tensor.table import Table
+from tensorkeep.tensor.table import Entry, Table
 from tensorkeep.tensor.transfer import Meter, Progress, transfer
+from tensorkeep.tensor.watch import Watch
 from tensorkeep.tree.nodes import is_tensor
 from tensorkeep.tree.taking import taken_apart
 from tensorkeep.write.intake import take_in
@@ -62,8 +63,8 @@ def save_delta(
         training has not changed.
     **save_options
         The options of `save`, except `executor` and `group`. `metadata` and `dedup` describe the
-        new checkpoint, where "views" counts as "tied". A delta always has checksums, and
-        `checksums=True` checks those of both sides as well. `progress` counts the bytes that are
+        new checkpoint, where "views" counts as "tied". A delta always has checksums.
+        `progress` counts the bytes that are
         compared. `storage_options` are for `dest`: give a remote side its own with `open`.
 
     Returns
@@ -74,7 +75,8 @@ def save_delta(
     Raises
     ------
     ValueError
-        If `dest` is a file that `base` reads, or an option is wrong.
+        If `dest` holds a whole checkpoint other than `tensors`, or a delta that `base` reads; if
+        `base` is the very memory of `tensors`; or if an option is wrong.
 
     Examples
     --------
@@ -113,11 +115,12 @@ def save_changes(
             open(side, verify=True) if is_checkpoint(side) else side for side in (new, base)
         )
     old = contents_of(base).table if isinstance(base, Checkpoint) else take_in(base)
-    if isinstance(target, Location):
-        _refuse_base(old, target, settings)
     dedup: Any = "none" if settings.dedup == "none" else "tied"
     [file], aliases = plan(new, settings._replace(shard_size=None, dedup=dedup))
-    fields = file.metadata or {}
+    _refuse_live_base(file.table, old)
+    if isinstance(target, Location):
+        _refuse_to_replace_base(file.table, old, target, settings)
+    watch, fields = Watch([file.table, old]), file.metadata or {}
     record = Record(
         dict(zip(file.table, file.table.specs, strict=True)),
         aliases,
@@ -130,30 +133,67 @@ def save_changes(
     with tempfile.TemporaryFile(dir=folder if os.path.isdir(folder) else None) as spool:
         with threads.capped(settings.threads):
             blocks, data = _compare(file.table, old, _Spool(spool), settings.progress)
+        watch.check()
         files = _lay_out(blocks, data, own, settings.shard_size).files
         return write(SavePlan(files, aliases), target, settings._replace(progress=None))
 
 
-def _refuse_base(base: Table, target: Location, settings: Settings) -> None:
-    place, naming = resolved(target), index.Naming.checked(settings.stem, settings.variant)
-    for source in sources_of(*[entry.tensor for entry in base.values()]):
-        for name in _names_of(source):
-            folder, leaf = os.path.split(name)
-            if name == place or (folder == place and naming.owns(leaf)):
-                raise ValueError(
-                    f"The delta would replace {source.label}, which its base is read from, and "
-                    f"nothing could then apply it. Give {advice('dest', 'DEST')} another name."
-                )
+def _refuse_live_base(new: Table, base: Table) -> None:
+    """Sharing some tensors is how a caller says that they are unchanged. Sharing all is a slip."""
+    if not new or not new.needs() & threads.CALLERS_MEMORY:
+        return
+    shares_all = all(n in base and base[n].tensor.key() == e.tensor.key() for n, e in new.items())
+    if (
+        shares_all
+        and set(base.keys_by_row()) == set(new.keys_by_row())
+        and any(map(_can_change, new.values()))
+    ):
+        raise ValueError(
+            "The base is the very memory of the new state, as a state_dict() from before the step "
+            "is, so the delta would hold no change. Pass a copy, or a saved checkpoint."
+        )
 
 
-def _names_of(source: Source) -> list[str]:
-    """A file may be a link, as in the Hub's cache. Both it and its target are needed."""
-    while isinstance(source, Window):
-        source = source.whole
-    if not isinstance(source, LocalFile):
-        return [source.label]
-    folder, leaf = os.path.split(source.path)
-    return [os.path.realpath(source.path), os.path.join(os.path.realpath(folder), leaf)]
+def _can_change(entry: Entry) -> bool:
+    values = entry.tensor.borrow()
+    return not entry.tensor.inputs and (values is None or bool(values.flags.writeable))
+
+
+def _refuse_to_replace_base(new: Table, base: Table, target: Location, settings: Settings) -> None:
+    """Arrays do not say which file they came from, so any whole checkpoint may be the base."""
+    is_folder = settings.shard_size is not None
+    stem = (settings.stem or "model") if is_folder else None
+    options = Options("copy", strict=False, verify=False, stem=stem, variant=settings.variant)
+    try:
+        if is_folder and not any(
+            map(index.Naming(stem or "", settings.variant).owns, target.names())
+        ):
+            return
+        there, is_delta = read_location(target, options), False
+    except IsDeltaError as found:
+        there, is_delta = found.contents, True
+    except OSError as error:
+        # Nothing is there, or a pipe; or these credentials may only write, and so read no base.
+        if error.errno not in (errno.ENOENT, errno.ESPIPE, errno.ENOTDIR, errno.EACCES):
+            raise
+        return
+    except FormatError:
+        return
+    doomed = _files_of(there.table)
+    if doomed & _files_of(base):
+        why = "which its base is read from"
+    elif not is_delta and not doomed <= _files_of(new):
+        why = "a whole checkpoint, which may be its base"
+    else:
+        return
+    raise ValueError(
+        f"The delta would replace {target.label}, {why}, and nothing could then apply it. Give "
+        f"{advice('dest', 'DEST')} another name."
+    )
+
+
+def _files_of(table: Table) -> set[Hashable]:
+    return {source.identity() for source in sources_of(*[e.tensor for e in table.values()])}
 
 
 class _Spool:

@@ -16,6 +16,8 @@ from tensorkeep.format import compact, jsontext, limits
 Listing = dict[str, list[str]]
 
 _SHARD = re.compile(r"-(\d{5,6})-of-(\d{5,6})(?=\.)")
+_STAGED = re.compile(r"\.tensorkeep-[0-9a-f]{16}-(.+)")
+JOURNAL = "journal.json"
 _START = re.compile(r'\n +"weight_map": \{[ \r\n]*')
 _END = re.compile(r"([ \r\n]*\}){2}[ \r\n]*")
 # Entries that name one shard. The first group is all that stands between two names.
@@ -56,6 +58,17 @@ class Naming(NamedTuple):
 
     def owns(self, name: str) -> bool:
         return name == self.index or without_number(name) == self.single
+
+
+def unstaged(name: str) -> str:
+    """What follows a save's own prefix in the name of a file that it staged. Else nothing."""
+    found = _STAGED.fullmatch(name)
+    return found[1] if found else ""
+
+
+def journal_of(index_name: str) -> str:
+    """The unstaged name of the journal of a save that replaces this index."""
+    return JOURNAL if index_name == Naming().index else f"{index_name}.{JOURNAL}"
 
 
 def shard_count(name: str) -> int | None:

@@ -11,8 +11,6 @@ HEADER_BYTES = 100_000_000
 INDEX_BYTES = 100_000_000
 # A config.json, of a model or an adapter.
 CONFIG_BYTES = 16 << 20
-# A file that is carried along with a model, such as its tokenizer. The largest have about 35 MiB.
-SIDE_FILE_BYTES = 512 << 20
 
 # The reference's depth: the header, an entry, and 125 levels in an unknown field.
 JSON_DEPTH = 127

@@ -56,7 +56,9 @@ class _Download(Tensor):
     def footprint(self) -> Footprint:
         value = self._value
         strides = tuple([stride * 8 for stride in value.strides])
-        return Footprint((f"cuda:{value.device.id}", False, False), value.data.ptr * 8, strides)
+        return Footprint(
+            (f"cuda:{value.device.id}", None, False, False), value.data.ptr * 8, strides
+        )
 
 
 class _Upload(Upload):

@@ -143,6 +143,9 @@ class _Download(Tensor):
         array = _integers(self._value).view(self.dtype)
         return array if self._region is None else self._region.apply(array)
 
+    def version(self) -> int | None:
+        return None if self._value.is_inference() else int(self._value._version)
+
     def copies_are_read_only(self) -> bool:
         return True
 
@@ -178,6 +181,12 @@ class _Download(Tensor):
         strides = [stride * value.element_size() * 8 for stride in value.stride()]
         if not address or (self.spec.element is F4 and strides[-1] != 8):
             return None
+        storage = None
+        if not (is_on_host(value) or value.is_cuda):
+            # On MPS, data_ptr() is a handle plus an offset. So each storage is a space of its own.
+            storage = value.untyped_storage()._cdata
+            start = (storage // 16 % (1 << 20) + 1) << 42
+            address = start + value.storage_offset() * value.element_size() * 8
         if self.spec.element is F4:
             strides[-1] = 4
         if self._region is not None:
@@ -186,7 +195,7 @@ class _Download(Tensor):
             strides = [pairs[axis][0].step * pairs[axis][1] for axis in self._region.axes]
         if _is_plain(value) and self.spec.element is not F4:
             return Footprint(("memory", True), address, tuple(strides))  # as a numpy array's
-        space = str(value.device), value.is_conj(), value.is_neg()
+        space = str(value.device), storage, value.is_conj(), value.is_neg()
         return Footprint(space, address, tuple(strides))
 
 

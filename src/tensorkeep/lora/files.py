@@ -102,6 +102,11 @@ class Replacement:
     is_copy: bool = False
     rows: list[int] | None = None  # for trainable tokens: the only rows that it replaces
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether it is peft's copy of an embedding or an output layer that was not trained."""
+        return not self.is_copy and self.rows is None and len(self.tensor.shape) == 2
+
 
 @dataclass
 class Adapter:

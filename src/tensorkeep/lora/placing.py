@@ -9,6 +9,7 @@ from tensorkeep.errors import listed, quoted
 from tensorkeep.lora import weights
 from tensorkeep.lora.conversion import LiveModel
 from tensorkeep.lora.files import TASK_HEAD, Adapter, Replacement, Update
+from tensorkeep.lora.frozen import Adapted, with_frozen_rows
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.table import Entry, Table
 from tensorkeep.transform.choice import changed
@@ -80,6 +81,8 @@ class Placing:
             updated[place] = update.early.informing(
                 merge(weight, place, update, strength, inputs_first)
             )
+            if len(weight.shape) == 2:
+                updated[place] = Adapted(updated[place], weight)
             if bias and "bias" in update.parts:
                 new = weights.with_bias(table[bias].tensor, bias, update, strength)
                 updated[bias] = update.early.informing(new)
@@ -94,6 +97,7 @@ class Placing:
         """The table with the tensors that the adapter holds whole, and its trained tokens."""
         table, new, added = self._table, dict[str, Tensor](), dict[str, Entry]()
         with_rows = {own.target for own in self._adapter.replacements if own.rows is not None}
+        trained = {own.target for own in self._adapter.replacements if own.is_copy}
         for own in self._adapter.replacements:
             place = self.find(own.target)
             if place is None and self._may_add(own):
@@ -105,6 +109,10 @@ class Placing:
                 is_head = _ANY_HEAD.search(place) is not None
                 may_resize = is_head or bool(old.shape and old.shape[0] in self._vocabularies)
                 tensor = weights.replaced(old, place, own, may_resize)
+                if own.is_frozen and own.target not in trained:
+                    tensor = with_frozen_rows(old, place, own, tensor)
+                elif own.rows is not None:
+                    tensor = Adapted(tensor, old)
                 # peft puts the input embedding's tokens into all that is tied to it too.
                 is_shared = not own.is_copy and (
                     own.rows is None or place == (self._model and self._model.embedding)

@@ -19,8 +19,8 @@ from tensorkeep.lora import live
 from tensorkeep.lora.applying import HEAD
 from tensorkeep.lora.files import TASK_HEAD
 from tensorkeep.quantized import signs
+from tensorkeep.tensor.equality import are_equal
 from tensorkeep.tensor.table import Table
-from tensorkeep.tools.diff import are_equal
 
 Section = dict[str, Any]
 

@@ -1,38 +1,53 @@
-"""Chooses the files of a model's folder other than the weights, such as the tokenizer's."""
+"""Chooses the files of a model's folder other than the weights, such as the tokenizer's.
+
+A folder that a model was trained in holds scripts, logs and keys too. So files are chosen by their
+exact names: those that transformers, diffusers, sentence-transformers, timm and peft read.
+"""
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
 
 from tensorkeep import threads
+from tensorkeep.errors import advice, listed, quoted
+from tensorkeep.format import index, limits
 from tensorkeep.lora.files import CONFIG_FILE as ADAPTER_CONFIG
 from tensorkeep.read.folder import is_index
+from tensorkeep.storage.beside import parse_config
 from tensorkeep.storage.location import Location
 from tensorkeep.storage.source import Source
 
 CONFIG = "config.json"
 OF_QUANTIZATION = ("quantize_config.json", "quantization_config.json", "hf_quant_config.json")
-
-_WANTED = re.compile(r"[^.].*\.(json|txt|md|model|jinja|tiktoken|spm|codes|py)|(LICENSE|NOTICE).*")
-_OF_THE_RUN = re.compile(r"trainer_state\.json|adapter_config\.json")
-_OF_THE_ADAPTER = re.compile(r"(adapter_.*|config|\w+_results)\.json|.*\.md|(LICENSE|NOTICE).*")
 _TEMPLATES = "additional_chat_templates"
-_TOKENIZER = re.compile(
-    r"tokenizer(_config)?\.json|(special_tokens_map|added_tokens|tekken)\.json|merges\.txt"
-    rf"|vocab\.(json|txt)|.*\.(model|tiktoken|spm|codes)|chat_template\.jinja|{_TEMPLATES}/.*"
-)
+_OF_TOKENIZER = """
+    tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json
+    vocab.txt merges.txt tokenizer.model spiece.model sentencepiece.bpe.model sentencepiece.model
+    spm.model spm_char.model tiktoken.model qwen.tiktoken tekken.json bpe.codes dict.txt source.spm
+    target.spm target_vocab.json vocab-src.json vocab-tgt.json entity_vocab.json word_shape.json
+    word_pronunciation.json prophetnet.tokenizer emoji.json byte_maps.json chat_template.jinja
+""".split()  # noqa: SIM905
+_OF_MODEL = f"""
+    {CONFIG} generation_config.json chat_template.json preprocessor_config.json normalizer.json
+    processor_config.json video_preprocessor_config.json audio_tokenizer_config.json modules.json
+    sentence_bert_config.json config_sentence_transformers.json scheduler_config.json
+    model_index.json {" ".join(OF_QUANTIZATION)}
+""".split()
+_PAPERS = re.compile(r"README\.md|(LICEN[CS]E|NOTICE|COPYING|USE_POLICY)([-_][\w-]*)?(\.md|\.txt)?")
 # A web server lists no folder, so it is asked for these.
-_USUAL = f"""{CONFIG} {ADAPTER_CONFIG} generation_config.json tokenizer.json tokenizer_config.json
-    special_tokens_map.json added_tokens.json vocab.json vocab.txt merges.txt tokenizer.model
-    spiece.model sentencepiece.bpe.model tekken.json chat_template.jinja chat_template.json
-    preprocessor_config.json processor_config.json video_preprocessor_config.json normalizer.json
-    README.md LICENSE {" ".join(OF_QUANTIZATION)}"""
+_USUAL = [*_OF_MODEL, *_OF_TOKENIZER, ADAPTER_CONFIG, "README.md", "LICENSE"]
+_MAY_NAME_CODE = re.compile(r"(\w+_)?config\.json")
+# How transformers finds the files that a module of remote code needs.
+_IMPORT = re.compile(r"^\s*(?:from\s+\.(\w+)\s+import|from\s+\.\s+import\s+(\w+))", re.MULTILINE)
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 
 def is_of_tokenizer(name: str) -> bool:
-    return _TOKENIZER.fullmatch(name) is not None
+    return name in _OF_TOKENIZER or (name.startswith(f"{_TEMPLATES}/") and name.endswith(".jinja"))
 
 
 def is_on_the_web(folder: Location) -> bool:
@@ -40,13 +55,14 @@ def is_on_the_web(folder: Location) -> bool:
 
 
 def names_in(folder: Location) -> list[str]:
-    names = _USUAL.split() if is_on_the_web(folder) else sorted(folder.names())
+    names = list(_USUAL) if is_on_the_web(folder) else sorted(folder.names())
     if _TEMPLATES in names:
+        names.remove(_TEMPLATES)
         names += [f"{_TEMPLATES}/{name}" for name in sorted(folder.child(_TEMPLATES).names())]
-    return [name for name in names if _WANTED.fullmatch(name) and not is_index(name)]
+    return names
 
 
-def _opened(folder: Location) -> dict[str, Source]:
+def _opened(folder: Location, names: Iterable[str]) -> dict[str, Source]:
     def attempt(name: str) -> Source | None:
         # Buckets behind a web server answer 403 for what is not there.
         absent = (FileNotFoundError, PermissionError) if is_on_the_web(folder) else ()
@@ -54,23 +70,78 @@ def _opened(folder: Location) -> dict[str, Source]:
             return folder.child(name).open("copy", keep_open=False)
         return None
 
-    names = names_in(folder)
+    names = list(names)
     sources = threads.gather(attempt, names, threads.for_requests(folder.needs))
     return {name: source for name, source in zip(names, sources, strict=True) if source}
 
 
-def chosen(folders: Sequence[Location], is_adapter: bool) -> dict[str, Source]:
-    """The base's files, with those of each later folder over them. `is_adapter` is the result's."""
+def _is_wanted(name: str, is_base: bool, is_adapter: bool) -> bool:
+    """A later folder is an adapter's, whose config and model card are not the result's."""
+    if name == ADAPTER_CONFIG:
+        return is_adapter
+    if name == CONFIG or _PAPERS.fullmatch(name):
+        return is_base
+    return name in _OF_MODEL or is_of_tokenizer(name)
+
+
+def _code_for(
+    configs: Mapping[str, Source], folder: Location, names: list[str]
+) -> dict[str, Source]:
+    """The modules that the configs' `auto_map` names, and those that they import. None is run."""
+    wanted = set()
+    for name, source in configs.items():
+        if _MAY_NAME_CODE.fullmatch(name) and source.size <= limits.CONFIG_BYTES:
+            data = source.read(0, source.size)
+            if b'"auto_map"' in data:
+                classes = json.dumps(parse_config(source).get("auto_map"))
+                wanted.update(re.findall(r'"(\w+)\.\w+"', classes))
+    code: dict[str, Source] = {}
+    while wanted:
+        files = [f"{module}.py" for module in sorted(wanted)]
+        found = _opened(folder, [name for name in files if name in names or is_on_the_web(folder)])
+        code |= found
+        texts = [
+            s.read(0, min(s.size, limits.CONFIG_BYTES)).decode("latin1") for s in found.values()
+        ]
+        imported = {a or b for text in texts for a, b in _IMPORT.findall(text)}
+        wanted = {module for module in imported if f"{module}.py" not in code}
+    return code
+
+
+def chosen(
+    folders: Sequence[Location], is_adapter: bool, also: Sequence[str]
+) -> tuple[dict[str, Source], list[str]]:
+    """The base's files, with those of each later folder over them; and the names that are left.
+
+    `is_adapter` says what the result is.
+    """
     files: dict[str, Source] = {}
+    seen: set[str] = set()
     for number, folder in enumerate(folders):
-        own = _opened(folder)
-        kept = {name for name in own if not _OF_THE_RUN.fullmatch(name)}
-        if number:
-            kept = {name for name in kept if not _OF_THE_ADAPTER.fullmatch(name)}
-        if is_adapter:
-            kept |= own.keys() & {ADAPTER_CONFIG}
+        names = names_in(folder)
+        if is_on_the_web(folder):
+            names += [glob for glob in also if index.inside(glob) == glob and "*" not in glob]
+        # Never the old weights, whatever a glob says: they would shadow or replace the new.
+        names = [
+            n for n in names if not (n.endswith(_WEIGHTS) and "model" in n) and not is_index(n)
+        ]
+        extra = [name for name in names if any(_matches(name, glob) for glob in also)]
+        own = _opened(folder, [n for n in names if _is_wanted(n, not number, is_adapter)])
+        own |= _code_for(own, folder, names) | _opened(folder, extra)
         # A tokenizer is one set: the base's chat_template.jinja would override a later template.
-        if kept & {"tokenizer.json", "tokenizer_config.json"}:
+        if own.keys() & {"tokenizer.json", "tokenizer_config.json"}:
             files = {name: source for name, source in files.items() if not is_of_tokenizer(name)}
-        files |= {name: source for name, source in own.items() if name in kept}
-    return files
+        files |= own
+        seen.update(() if is_on_the_web(folder) else names)
+    for glob in also:
+        if not any(_matches(name, glob) for name in files):
+            raise ValueError(
+                f"{advice('also=', '--also ')}{quoted(glob)} matches no file that can be carried. "
+                f"The others are {listed(sorted(seen - files.keys()))}."
+            )
+    return files, sorted(name for name in seen - files.keys() if not name.startswith("."))
+
+
+def _matches(name: str, glob: str) -> bool:
+    """As in a shell, a hidden file is matched only by a glob that begins with a dot."""
+    return fnmatchcase(name, glob) and name.startswith(".") == glob.startswith(".")

@@ -9,22 +9,30 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from tensorkeep.checkpoint import Checkpoint, contents_of, delivery_of, transformed
-from tensorkeep.errors import Error, add_note, quoted, warn
-from tensorkeep.format import limits
+from tensorkeep.checkpoint import Checkpoint, contents_of, delivery_of
+from tensorkeep.errors import add_note, quoted, warn
+from tensorkeep.format.dtypes import U8, Spec
 from tensorkeep.format.index import Naming
 from tensorkeep.lora.files import CONFIG_FILE as ADAPTER_CONFIG
 from tensorkeep.lora.files import FACTOR
 from tensorkeep.pretrained import files
 from tensorkeep.pretrained.config import Edit
-from tensorkeep.read.opener import PathOrURL, open, open_contents
+from tensorkeep.read import arrays
+from tensorkeep.read.formats import Options
+from tensorkeep.read.opener import PathOrURL, open, read_location
 from tensorkeep.storage.beside import read_config
 from tensorkeep.storage.locating import locate, resolved
 from tensorkeep.storage.location import Location
+from tensorkeep.storage.source import Buffer, Source
+from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.derived import Apart
+from tensorkeep.tensor.equality import are_equal
+from tensorkeep.tensor.stored import Stored
 from tensorkeep.tensor.table import Table
+from tensorkeep.tensor.transfer import transfer
 from tensorkeep.transform.choice import changed
 from tensorkeep.write.aliasing import find_aliases
+from tensorkeep.write.emit import IntoSink
 from tensorkeep.write.plan import TORCH_METADATA, SavePlan, plan
 from tensorkeep.write.prepared import write
 from tensorkeep.write.result import SaveResult
@@ -42,6 +50,7 @@ def save_pretrained(
     *,
     files_from: PathOrURL | Iterable[PathOrURL],
     config: Mapping[str, Any] | None = None,
+    also: str | Iterable[str] = (),
     **save_options: Unpack[SaveOptions],
 ) -> SaveResult:
     """Save weights as a folder that transformers or vLLM can load, with a config that fits them.
@@ -51,6 +60,10 @@ def save_pretrained(
     lists that have an entry for each, the dtype, the tie of the output layer, and the end of
     quantisation. Those changes go to the logger "tensorkeep", at the level INFO. Any other
     difference is a warning. An alias that the config does not tie is written in full.
+
+    Only the model is published. Of the other files, that is those that the libraries read, the code
+    that `auto_map` names, the model card and the licence. The rest are logged, and stay behind. A
+    saved tree's plain values, such as a run's arguments, are not written.
 
     Parameters
     ----------
@@ -64,6 +77,8 @@ def save_pretrained(
         stay behind.
     config : dict, optional
         Keys to set in config.json, with dots for nested ones, as in "text_config.vocab_size".
+    also : str or list of str
+        Globs for more files to carry from those folders, such as `*.png`.
     **save_options
         The options of `save`, except `group`. `max_shard_size` is "5GB" by default, and the
         metadata gets `{"format": "pt"}` if it has no format.
@@ -76,7 +91,8 @@ def save_pretrained(
     Raises
     ------
     ValueError
-        If the config is known to contradict the weights. Nothing has been written then.
+        If the config is known to contradict the weights, a glob matches no file, or `folder` holds
+        an adapter's config and this is a whole model. Nothing has been written then.
     OSError
         If writing fails. The folder then has its old weights and config, or no config.json.
 
@@ -105,11 +121,8 @@ def save_pretrained(
     kind = next((str(own).partition("://")[0] for own in (folder, *paths) if "://" in str(own)), "")
     options = [storage_options if str(own).startswith(f"{kind}://") else None for own in paths]
     folders = list(map(locate, paths, options))
-    model = ModelFolder(open(tensors), folders, _weights_in(folders[0], options[0]), config or {})
-    if model.edit and model.edit.contradictions:
-        raise ValueError(
-            f"The config would not fit the weights. {' '.join(model.edit.contradictions)}"
-        )
+    globs = [also] if isinstance(also, str) else list(also)
+    model = ModelFolder(open(tensors), folders, _weights_in(folders[0]), config or {}, globs)
     own: Any = {
         "max_shard_size": "5GB",
         "stem": model.stem,
@@ -119,19 +132,21 @@ def save_pretrained(
     _, settings = checked(folder, own)
     if model.edit and model.edit.changed:
         logging.getLogger("tensorkeep").info("Set in config.json: %s", model.edit.changed)
+    if model.left:
+        logging.getLogger("tensorkeep").info("Left behind (also= carries them): %s", model.left)
     return model.save(target, target, settings)
 
 
-def _weights_in(folder: Location, storage_options: Any) -> Table | None:
+def _weights_in(folder: Location) -> Table | None:
     usual = [folder.child(name) for name in (Naming().single, Naming().index)]
     for location in usual if files.is_on_the_web(folder) else [folder]:
-        with suppress(FileNotFoundError, Error):
-            return open_contents(str(location), mode="copy", storage_options=storage_options).table
+        with suppress(FileNotFoundError):
+            return read_location(location, Options("copy")).table
     return None
 
 
 class ModelFolder:
-    """All that will be written. Every small file is read before the first write."""
+    """All that will be written. Every file is opened before the first write."""
 
     def __init__(
         self,
@@ -139,6 +154,7 @@ class ModelFolder:
         folders: Sequence[Location],
         base: Table | None,
         given: Mapping[str, Any],
+        also: Sequence[str],
     ) -> None:
         if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
             raise TypeError(
@@ -146,7 +162,7 @@ class ModelFolder:
             )
         self.checkpoint, table = checkpoint, contents_of(checkpoint).table
         is_adapter = any(".lora_" in name and FACTOR.fullmatch(name) for name in table)
-        sources = files.chosen(folders, is_adapter)
+        sources, self.left = files.chosen(folders, is_adapter, also)
         self.stem = "adapter_model" if ADAPTER_CONFIG in sources else None
         self.edit: Edit | None = None
         if files.CONFIG in sources or given:
@@ -158,6 +174,10 @@ class ModelFolder:
             file = contents_of(checkpoint).file
             is_from_base = file is not None and resolved(file.parent()) == resolved(folders[0])
             self.edit = Edit(config, base, table, given, list(filter(None, adapters)), is_from_base)
+            if self.edit.contradictions:
+                raise ValueError(
+                    f"The config would not fit the weights. {' '.join(self.edit.contradictions)}"
+                )
             for message in self.edit.warnings:
                 warn(message)
             if base is None:
@@ -165,56 +185,73 @@ class ModelFolder:
         elif self.stem is None:
             warn(f"{folders[0].label} holds no config.json, which transformers needs.")
         self._is_plain = bool(self.edit and self.edit.is_dequantized)
-        self.files: dict[str, bytes] = {}
-        for name, source in sources.items():
-            if source.size > limits.SIDE_FILE_BYTES:
-                warn(f"{source.label} is left behind: it is over {limits.SIDE_FILE_BYTES:,} bytes.")
-            elif not (self._is_plain and name in files.OF_QUANTIZATION):
-                self.files[name] = source.read(0, source.size)
+        self.files = {
+            name: source
+            for name, source in sources.items()
+            if not (self._is_plain and name in files.OF_QUANTIZATION)
+        }
         if self.edit and self.edit.changed:
-            self.files[files.CONFIG] = (json.dumps(self.edit.config, indent=2) + "\n").encode()
+            text = json.dumps(self.edit.config, indent=2) + "\n"
+            self.files[files.CONFIG] = Buffer(text.encode(), "view")
+
+    def replaced_in(self, folder: Location) -> tuple[set[str], set[str]]:
+        """The files of `folder` that a save will overwrite, and those that it will delete."""
+        present: set[str] = set()
+        with suppress(FileNotFoundError):
+            present = set(files.names_in(folder))
+        if ADAPTER_CONFIG in present and ADAPTER_CONFIG not in self.files:
+            raise ValueError(
+                f"{folder.label or '.'} holds {ADAPTER_CONFIG}, so transformers would load an "
+                "adapter from it, and not this model. Save to another folder."
+            )
+        # A file of the old tokenizer or quantisation would override, or outlive, the new.
+        stale = set(files.OF_QUANTIZATION) if self._is_plain else set()
+        if "tokenizer_config.json" in self.files:
+            stale.update(filter(files.is_of_tokenizer, present))
+        return present & self.files.keys(), (present & stale) - self.files.keys()
 
     def plan(self, settings: Settings) -> SavePlan:
         """An alias that the config does not tie is written in full: a loader would make it up."""
         checkpoint, edit = self.checkpoint, self.edit
-        aliases = find_aliases(contents_of(checkpoint).table, settings.dedup)
+        contents = contents_of(checkpoint)
+        aliases = find_aliases(contents.table, settings.dedup)
         apart = [
             n for n, (to, view) in aliases.items() if view or not (edit and edit.is_tied(n, to))
         ]
         metadata = checkpoint.metadata if settings.metadata is None else settings.metadata
         settings = settings._replace(metadata={**TORCH_METADATA, **metadata})
-        return plan(transformed(checkpoint, _apart, apart), settings)
+        # Without its tree, whose plain values may be a run's arguments.
+        tensors = arrays.of_table(_apart(contents.table, apart)).reading(contents)
+        return plan(Checkpoint(tensors), settings)
 
     def save(self, target: Location, folder: Location, settings: Settings) -> SaveResult:
         """Write the weights to `target`, and the other files into `folder`."""
         planned, config = self.plan(settings), folder.child(files.CONFIG)
-        present, is_aside = list[str](), False
-        with suppress(FileNotFoundError):
-            present = files.names_in(folder)
-        old = {name: _bytes_of(folder.child(name)) for name in present if name in self.files}
-        new = {name: data for name, data in self.files.items() if old.get(name) != data}
+        (old, stale), is_aside = self.replaced_in(folder), False
+        new = {
+            name: source
+            for name, source in self.files.items()
+            if name not in old or not _holds(folder.child(name), source)
+        }
 
         def set_aside() -> None:
             # From here until the new config is written, the folder has none: never a wrong one.
             nonlocal is_aside
             if files.CONFIG in new and files.CONFIG in old and not folder.commits_at_once():
                 is_aside = True
-                config.move(folder.child(_ASIDE), settings.durable)
+                config.move(folder.child(_ASIDE), settings.durable is not False)
 
         try:
             result = write(planned, target, settings, set_aside)
-            # A file of the old tokenizer or quantisation would override, or outlive, the new.
-            has_tokenizer = "tokenizer_config.json" in self.files
-            for name in set(present) - self.files.keys():
-                is_stale = has_tokenizer and files.is_of_tokenizer(name)
-                if is_stale or (self._is_plain and name in files.OF_QUANTIZATION):
-                    folder.child(name).remove()
+            for name in sorted(stale):
+                folder.child(name).remove()
             for name in sorted(new, key=lambda name: name == files.CONFIG):
                 if "/" in name:
                     folder.child(name).parent().make_folder()
-                with folder.child(name).replacing(settings.durable) as sink:
-                    sink.reserve(len(new[name]))
-                    sink.write(0, [new[name]])
+                durable = name in old if settings.durable is None else settings.durable
+                with folder.child(name).replacing(durable) as sink:
+                    sink.reserve(new[name].size)
+                    transfer(Table.of_tensors({name: _bytes_of(new[name])}), IntoSink(sink, 0))
         except BaseException as error:
             if is_aside:
                 add_note(
@@ -223,10 +260,8 @@ class ModelFolder:
             raise
         if is_aside:
             folder.child(_ASIDE).remove()
-        if ADAPTER_CONFIG not in self.files and ADAPTER_CONFIG in present:
-            warn(f"{folder.label} holds {ADAPTER_CONFIG}, so transformers sees an adapter.")
         names = [str(folder.child(name)) for name in self.files]
-        size = result.nbytes + sum(map(len, self.files.values()))
+        size = result.nbytes + sum([source.size for source in self.files.values()])
         return SaveResult([*names, *result.files], size, result.aliases)
 
 
@@ -238,6 +273,10 @@ def _config(folder: Location, name: str) -> dict[str, Any]:
     return read_config(folder.child(name), name) or {}
 
 
-def _bytes_of(file: Location) -> bytes:
-    source = file.open("copy", keep_open=False)
-    return source.read(0, source.size)
+def _bytes_of(source: Source) -> Tensor:
+    return Stored(source, 0, Spec(U8, (source.size,)))
+
+
+def _holds(file: Location, source: Source) -> bool:
+    there = file.open("copy", keep_open=False)
+    return there.identity() == source.identity() or are_equal(_bytes_of(there), _bytes_of(source))

@@ -15,6 +15,9 @@ _COMPANION = re.compile(
 )
 
 
+_OF_A_SCHEME = re.compile(r"(scale|absmax|quant_map|zero_point|biases|SCB)\w*$")
+
+
 def companions(table: Table) -> list[str]:
     """The scales and their like, each of which shows a quantised weight."""
     found = []
@@ -28,13 +31,29 @@ def companions(table: Table) -> list[str]:
     return found
 
 
+def scales_and_codes(table: Table) -> set[str]:
+    """All that quantised weights are worked out from: scales, zero points and packed integers."""
+    found = companions(table)
+    modules = {_module_of(name) for name in found}
+    return {
+        name
+        for name, spec in (zip(table, table.specs, strict=True) if found else ())
+        if _module_of(name) in modules
+        and (spec.element.family == "int" or _OF_A_SCHEME.search(name))
+    }.union(found)
+
+
+def _module_of(name: str) -> str:
+    return re.sub(r"\.weight\b.*|\.\w+$|^\w+$", "", name)
+
+
 def _is_narrow(table: Table, name: str) -> bool:
     return name in table and is_narrow(table[name].tensor.spec)
 
 
 def is_of_quantized(name: str, table: Table) -> bool:
     """Whether a name belongs to a module that is quantised in `table`, or is one of its scales."""
-    module = re.sub(r"\.weight\b.*|\.\w+$", "", name)
+    module = _module_of(name)
     weights = [f"{module}.weight", f"{module}.qweight", f"{module}.weight_packed"]
     weights += [name, f"{name}_blocks"]
     return bool(re.search(r"scales?(_inv)?$", name)) or any(

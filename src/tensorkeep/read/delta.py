@@ -26,6 +26,7 @@ def open_delta(source: Openable, options: Any) -> Delta:
     try:
         contents = open_contents(source, **options)
     except IsDeltaError as found:
+        # By default the CRC of each new block stands in for the checksum of all the changes.
         return Delta(found.contents.guarded(False, bool(options.get("verify"))), found.label)
     raise FormatError(
         f"{contents.file.label if contents.file else 'The source'} is a whole checkpoint, and not "
@@ -100,7 +101,8 @@ class Delta:
         tensors |= {name: tensors[target] for name, target in record.aliases.items()}
         origin = Origin(_applied_again, (self.label,), [base, self.contents])
         table = Table.of_tensors(tensors)
-        return Contents(table, record.metadata, origin, self.contents.nesting, base.file)
+        result = Contents(table, record.metadata, origin, self.contents.nesting, base.file)
+        return result.reading(base)
 
 
 def _applied_again(base: Contents, delta: Contents, label: str) -> Contents:

@@ -112,7 +112,8 @@ def _of_rank_files(*arguments: Any) -> Contents:
         if problem := shape_problem(shape, element):
             raise FormatError(f"{label}: tensor {quoted(name)} {problem}. Save it again.")
         tensors[name] = _whole(name, Spec(element, shape), own, label)
-    return Contents(Table.of_tensors(tensors), metadata, Origin(_of_rank_files, (label,), parts))
+    origin = Origin(_of_rank_files, (label,), parts)
+    return Contents(Table.of_tensors(tensors), metadata, origin).reading(*parts)
 
 
 class _Archived(Same):
@@ -230,7 +231,10 @@ def of_distcp(
         return root
 
     origin = Origin(of_distcp, (listings, files, beside, options, label))
-    return Contents(Table.of(entries), {"format": "pt"}, origin, Nesting(tree, None, is_whole=True))
+    nesting = Nesting(tree, None, is_whole=True)
+    contents = Contents(Table.of(entries), {"format": "pt"}, origin, nesting)
+    contents.is_foreign = True
+    return contents
 
 
 def _merged(pieces_tree: Any, other: Any, path: str | None, label: str) -> Any:

@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from tensorkeep.errors import Error, FormatError, advice, listed, quoted, warn
+from tensorkeep.errors import Error, FormatError, advice, listed, quoted
 from tensorkeep.format import index, sniff
 from tensorkeep.read.formats import FORMATS, Options, Probe
 from tensorkeep.read.shards import listing_of
@@ -58,12 +58,6 @@ def pick(folder: Location, everything: list[str], options: Options) -> str | Non
         _parsed(name) for name in everything if name[0] != "." and not RANK_FILE.fullmatch(name)
     ]
     known = [e for f in FORMATS if options.format in (None, f.name) for e in f.extensions]
-    side_files = [f for f in files if options.stem is None and _SIDE_FILE.fullmatch(f.name)]
-    is_alone = (
-        len(side_files) == 1
-        and side_files[0].extension in known
-        and all(_is_no_sign_of_a_trainer(file, side_files[0]) for file in files)
-    )
     files = [f for f in files if options.stem or not _SIDE_FILE.fullmatch(f.name)]
     every = [file for file in files if file.extension in known]
     found = _asked_for(every, options)
@@ -75,27 +69,20 @@ def pick(folder: Location, everything: list[str], options: Options) -> str | Non
     if any(_ZERO_FILE.fullmatch(file.name) for file in found) and not options.stem:
         raise FormatError(f"{folder.label} {sniff.DEEPSPEED}")
     found = found or _by_content(folder, _asked_for(files, options), options)
-    if not found and is_alone and _asked_for(side_files, options):
-        name = side_files[0].name
-        warn(
-            f"{folder.label} holds no checkpoint but {quoted(name)}, which by its name is a "
-            "trainer's state and not a model's weights. If that is what you want, open it by name."
-        )
-        return name
     if not found:
         raise _nothing(folder, everything, [file.name for file in every], options)
     usual = index.Naming("model", options.variant)
     for name in (usual.single, usual.index):
         names = [file.name for file in found if file.name.lower() == name.lower()]
         if names:
-            return name if name in names else names[0]
-    found = _without_shards(folder, found)
+            return _unrivalled(folder, name if name in names else names[0], found, everything)
+    candidates, found = found, _without_shards(folder, found)
     bases = {file.base for file in found}
     plain = options.stem or min(bases, key=len)
     if plain in bases and (options.stem or plain in _STEMS_WITH_VARIANTS):
         found = [file for file in found if not file.base.startswith(f"{plain}.")]
     if len({file.base for file in found}) == 1:
-        # One checkpoint in several forms. An index comes first, as it does for diffusers.
+        # One checkpoint in several forms.
         found = [f for f in found if f.extension == ".safetensors" and f.kind != "shard"] or found
         found = [file for file in found if file.kind == "index"] or found
     orphans = [file.name for file in found if file.kind == "shard"]
@@ -111,20 +98,33 @@ def pick(folder: Location, everything: list[str], options: Options) -> str | Non
             f"{folder.label} holds several checkpoints: {listed(file.name for file in found)}. "
             "Open one by name, or pass " + advice("stem= or variant=.", "--stem or --variant.")
         )
-    return found[0].name
+    return _unrivalled(folder, found[0].name, candidates, everything)
+
+
+def _unrivalled(folder: Location, name: str, files: list[_File], everything: list[str]) -> str:
+    """`name`, unless it is one of a single file and an index that does not name that file.
+
+    Downloading a later revision leaves such a pair, and either may be the stale one. So does a save
+    of ours for a moment, but then its journal is there, and both are whole.
+    """
+    chosen = _parsed(name)
+    pair = {f.kind: f.name for f in files if f[1:3] == chosen[1:3] and f.kind != "shard"}
+    if len(pair) < 2 or index.shard_count(pair["single"]):
+        return name
+    journal = index.journal_of(pair["index"])
+    if any(index.unstaged(other) == journal for other in everything):
+        return name
+    if pair["single"] in listing_of(folder.child(pair["index"]).open("copy")):
+        return pair["index"]
+    raise FormatError(
+        f"{folder.label} holds both {quoted(pair['single'])} and {quoted(pair['index'])}, which "
+        "does not name it. One is left from another save. Delete that one, or open the other by "
+        "name."
+    )
 
 
 def _is_interrupted(names: list[str]) -> bool:
     return any(name.startswith(".tensorkeep-") and name != locks.CLAIM for name in names)
-
-
-def _is_no_sign_of_a_trainer(file: _File, side_file: _File) -> bool:
-    """Beside a side file, anything but a note suggests a trainer's folder without its weights."""
-    return (
-        file is side_file
-        or file.extension in (".md", ".txt")
-        or (side_file.extension == ".safetensors" and file.name != "trainer_state.json")
-    )
 
 
 def _is_distributed(names: list[str], options: Options) -> bool:
@@ -227,4 +227,4 @@ def _nothing(
             inner = folder.child(everything[0])
             if "data.pkl" in inner.names():
                 return FormatError(f"{inner.label} {sniff.UNPACKED}")
-    return FileNotFoundError(errno.ENOENT, message, str(folder))
+    return FileNotFoundError(errno.ENOENT, message, folder.label)

@@ -36,7 +36,7 @@ class Options:
     format: FormatName | None = None
     root: tuple[Any, ...] = ()
     strict: bool = True
-    verify: bool = False
+    verify: bool | None = None  # None checks too, but lets `strict` decide on damaged records
     stem: str | None = None
     variant: str | None = None
 
@@ -62,7 +62,10 @@ class Format(NamedTuple):
     def read(self, probe: Probe, options: Options) -> Contents:
         if self.name not in _readers:
             _readers[self.name] = importlib.import_module(f"tensorkeep.read.{self.name}").read
-        return _readers[self.name](probe, options)
+        contents = _readers[self.name](probe, options)
+        if self.name != "safetensors":
+            contents.is_foreign = True
+        return contents
 
 
 _readers: dict[str, Callable[[Probe, Options], Contents]] = {}
@@ -97,8 +100,8 @@ def read_probed(probe: Probe, options: Options) -> Contents:
     label = probe.source.label
     if probe.container == "index":
         raise FormatError(
-            f"{label} is JSON, not weights. If it is a shard index, open it by its own path, so "
-            "that its shards can be found."
+            f"{label} is JSON, not weights. If it is a shard index, open it by a path that ends "
+            "with .json, beside its shards."
         )
     if probe.container is None:
         if mistake := sniff.mistake(probe.prefix):

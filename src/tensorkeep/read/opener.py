@@ -42,22 +42,18 @@ Root = str | int | Sequence[str | int] | None
 class SourceOptions(TypedDict, total=False):
     """The options of `open` that a template leaves to say."""
 
-    mode: Mode
+    mode: Mode | None
     format: FormatName | None
     root: Root
     repair: bool
-    verify: bool
+    verify: bool | None
     storage_options: Mapping[str, Any] | None
     stem: str | None
     variant: str | None
     threads: int | None
 
 
-class NumpyOptions(SourceOptions, total=False):
-    strict: bool
-
-
-class OpenOptions(NumpyOptions, total=False):
+class OpenOptions(SourceOptions, total=False):
     framework: frameworks.Name | None
     device: Any
 
@@ -70,18 +66,17 @@ _ATTEMPTS = 200
 def open(source: Checkpoint[Any], **options: Unpack[OpenOptions]) -> Checkpoint[Any]: ...
 @overload
 def open(
-    source: Openable, *, framework: Literal["numpy"] | None = None, **options: Unpack[NumpyOptions]
+    source: Openable, *, framework: Literal["numpy"] | None = None, **options: Unpack[SourceOptions]
 ) -> Checkpoint[Array]: ...
 @overload
 def open(source: Openable, **options: Unpack[OpenOptions]) -> Checkpoint[Any]: ...
 def open(
     source: Openable,
     *,
-    mode: Mode = "view",
+    mode: Mode | None = None,
     format: FormatName | None = None,
     root: Root = None,
-    strict: bool = True,
-    verify: bool = False,
+    verify: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
     framework: frameworks.Name | None = None,
     device: Any = None,
@@ -98,21 +93,21 @@ def open(
         The path or fsspec URL of a file, a shard index or a folder; a bytes-like object; a binary
         file object, which is read from its first byte; a Checkpoint; or a mapping of arrays. A
         relative path keeps the meaning that it had at this call.
-    mode : {"view", "writable", "copy"}
+    mode : {"view", "writable", "copy"}, optional
         "view" gives read-only views of the memory-mapped file, "writable" copy-on-write views, and
         "copy" arrays that own their memory. Where a file cannot be mapped, the first two give
         copies, which are read-only for "view". torch has no read-only tensors, so there "view"
-        means "writable".
+        means "writable". The default is "view", except that `load` and `load_tree` then copy from
+        PyTorch and numpy files, whose own writers overwrite a file in place.
     format : {"safetensors", "pytorch", "numpy"}, optional
         Refuse files of the other formats. By default the content decides.
     root : str, int or tuple, optional
         A key, a tuple of keys or a dotted path that picks one part of a PyTorch file or a saved
         tree.
-    strict : bool
-        False is the older spelling of `repair=True`.
-    verify : bool
-        Check each tensor against its recorded checksum when it is first read. A file with no
-        checksums is read unchecked.
+    verify : bool, optional
+        Whether to check each tensor against its recorded checksum, or its zip CRC, when it is first
+        read. True by default. A file with none is read unchecked, and a Checkpoint that was opened
+        with False stays unchecked unless you pass True.
     storage_options : dict, optional
         Passed to fsspec for a URL.
     framework : {"numpy", "torch", "jax", "cupy"}, optional
@@ -154,7 +149,7 @@ def open(
     ...     print(list(ckpt), ckpt.infos["w"].shape, ckpt["w"].sum())
     ['w'] (2, 3) 6.0
     """
-    if mode not in _MODES:
+    if mode is not None and mode not in _MODES:
         raise ValueError(f"mode must be 'view', 'writable' or 'copy', not {quoted(mode)}.")
     if format is not None and format not in BY_NAME:
         raise ValueError(
@@ -163,32 +158,38 @@ def open(
     delivery = delivery_of(source)
     if framework is not None or device is not None or threads is not None:
         delivery = _delivery(delivery, framework, device, threads)
-    own_mode = "writable" if mode == "view" and delivery.framework == "torch" else mode
+    own_mode = mode or "view"
+    if own_mode == "view" and delivery.framework == "torch":
+        own_mode = "writable"
     keys = () if root is None else tuple(root) if isinstance(root, (tuple, list)) else (root,)
-    options = Options(own_mode, format, keys, strict and not repair, verify, stem, variant)
-    copy = False
-    if isinstance(source, (str, os.PathLike)):
+    options = Options(own_mode, format, keys, not repair, verify, stem, variant)
+    copy, label = False, "The source"
+    if isinstance(source, (str, os.PathLike, Location)):
         location = locate(source, storage_options)
         if threads is None and not location.needs:
             contents = read_location(location, options)
         else:
             with threading.capped(threads), one_version():
                 contents = read_location(location, options)
+        label = location.label
     elif stem is not None or variant is not None:
         raise ValueError(_NOT_A_FOLDER.format("This source"))
     elif isinstance(source, Mapping):
         contents = contents_of(source) if isinstance(source, Checkpoint) else arrays.read(source)
-        copy = mode != "view"
+        copy, verify = mode not in (None, "view"), bool(verify)
     else:
-        data = _as_source(source, own_mode)
+        data, mode = _as_source(source, own_mode), own_mode
         contents = read_source(data, options)
         if contents.delta is not None:
             raise _is_delta(contents, data.label)
     if keys and (isinstance(source, Mapping) or not contents.is_rooted):
         from tensorkeep.read.subtree import subtree
 
-        label = location.label if isinstance(source, (str, os.PathLike)) else "The source"
         contents = subtree(contents, keys, label)
+    if verify is None:
+        verify = contents.has_checksums or contents.is_foreign
+    if mode is not None and contents.is_foreign:
+        delivery = delivery._replace(views_foreign=True)
     return Checkpoint(contents.guarded(copy, verify) if copy or verify else contents, delivery)
 
 
@@ -230,7 +231,7 @@ def _delivery(old: Delivery, framework: str | None, device: Any, threads: int | 
         frameworks.named(name).device(device)
     elif device is not None and str(device) != "cpu":
         raise ValueError(f"numpy has no device {quoted(device)}. Pass framework= too.")
-    return Delivery(name, device, threading.checked_cap(threads) or old.threads)
+    return Delivery(name, device, threading.checked_cap(threads) or old.threads, old.views_foreign)
 
 
 def open_contents(source: Openable, **open_options: Unpack[OpenOptions]) -> Contents:
@@ -240,7 +241,7 @@ def open_contents(source: Openable, **open_options: Unpack[OpenOptions]) -> Cont
 def open_plainly(source: Openable, caller: str) -> Contents:
     """For a function that takes none of `open`'s options, which an error may recommend."""
     way_out = f"{caller} has no such option: pass it to tensorkeep.open, and give it the result."
-    with redirecting("(repair|root|stem)=", way_out):
+    with redirecting("(repair|stem)=", way_out):
         return open_contents(source)
 
 
@@ -257,7 +258,7 @@ def load(
     *,
     progress: Progress | None = None,
     framework: Literal["numpy"] | None = None,
-    **open_options: Unpack[NumpyOptions],
+    **open_options: Unpack[SourceOptions],
 ) -> dict[str, Array]: ...
 @overload
 def load(
@@ -281,15 +282,15 @@ def load(
     Returns
     -------
     dict
-        The tensors by name. By default they are read-only numpy views of the memory-mapped file.
-        Tied names share memory in every mode.
+        The tensors by name. By default they are read-only numpy arrays: views of a safetensors
+        file, and copies from any other. Tied names share memory in every mode.
 
     Raises
     ------
     FormatError, OSError
         As `open` does.
     ChecksumError
-        With `verify=True`, if a tensor is damaged.
+        If a tensor fails its recorded checksum.
     UnsupportedError
         If a tensor cannot be read, or the framework lacks its dtype or would narrow it.
 
@@ -307,7 +308,7 @@ def loads(
     data: BytesLike | Array,
     *,
     framework: Literal["numpy"] | None = None,
-    **open_options: Unpack[NumpyOptions],
+    **open_options: Unpack[SourceOptions],
 ) -> dict[str, Array]: ...
 @overload
 def loads(data: BytesLike | Array, **open_options: Unpack[OpenOptions]) -> dict[str, Any]: ...
@@ -421,7 +422,8 @@ def _read_folder(location: Location, names: list[str], options: Options) -> Cont
 def _read_file(source: Source, file: Location, options: Options) -> Contents | None:
     """None if it is an index that was replaced before its shards were open."""
     probe = Probe(source)
-    if probe.container != "index":
+    # By its name too, or an upload that is JSON could give the tensors of its neighbours.
+    if probe.container != "index" or not file.name.lower().endswith(".json"):
         contents = read_probed(probe, options)
         contents.file = file
         return contents

@@ -9,6 +9,7 @@ from tensorkeep.format import header, records
 from tensorkeep.format.dtypes import Spec
 from tensorkeep.format.records import Alias
 from tensorkeep.read.formats import Options, Probe, read_source
+from tensorkeep.tensor.checksum import UNCHECKED
 from tensorkeep.tensor.contents import Contents, Origin
 from tensorkeep.tensor.nesting import Nesting
 from tensorkeep.tensor.table import FileData, Table
@@ -48,7 +49,8 @@ def read(probe: Probe, options: Options) -> Contents:
                 notes=partial(notes.decode, record.get(records.NOTES), label),
             )
         elif key == records.CHECKSUMS:
-            _add_checksums(file, found, records.check_digests(body, label), options.verify, label)
+            is_checked = options.verify is not False
+            _add_checksums(file, found, records.check_digests(body, label), is_checked, label)
             if records.COVERED in record:
                 _check_records(fields, record[records.COVERED], options, label)
         elif key == records.DELTA:
@@ -58,6 +60,7 @@ def read(probe: Probe, options: Options) -> Contents:
     table = table.with_aliases(aliases) if aliases else table
     contents = Contents(table, metadata, origin, nesting)
     contents.delta = delta
+    contents.has_checksums = records.CHECKSUMS in fields and options.verify is not False
     return contents
 
 
@@ -94,7 +97,7 @@ def _add_checksums(
         raise ChecksumError(
             f"{label}: the tensors and the recorded checksums disagree on the names "
             f"{listed(sorted(unmatched))}. The header is damaged, or another library changed the "
-            "tensors and kept the metadata."
+            f"tensors and kept the metadata. {UNCHECKED}"
         )
     for name, spec, offset in zip(found.names, found.specs, found.begins, strict=True):
         if name in digests:

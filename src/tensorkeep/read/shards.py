@@ -9,12 +9,13 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from tensorkeep import threads
-from tensorkeep.errors import FormatError, advice, listed, not_strict, quoted, warn
+from tensorkeep.errors import FormatError, advice, listed, not_strict, quoted
 from tensorkeep.format import index
 from tensorkeep.read.formats import Options, read_source
 from tensorkeep.storage.location import Location
 from tensorkeep.storage.source import Source
 from tensorkeep.tensor.contents import Contents, Origin
+from tensorkeep.tensor.equality import are_equal
 from tensorkeep.tensor.table import Table
 
 T = TypeVar("T")
@@ -91,14 +92,11 @@ def _joined(
 ) -> Contents:
     """The index decides each name that it lists. What it lists nowhere belongs too."""
     parts = [shard.table for shard in shards]
-    unlisted: set[str] = set()
     if any(
         names != part.names and sorted(names) != sorted(part)
         for names, part in zip(listing.values(), parts, strict=True)
     ):
-        parts, unlisted, disputed = without_stale(parts, listing, strict, source.label)
-        if disputed:
-            warn(f"{dispute(disputed, source.label)} They are left out. {SETTLE}")
+        parts = without_stale(parts, listing, strict, source.label)
     table = Table.join(parts)
     table.is_untied = not any(part.aliases() for part in parts)  # no tie spans two files
     metadata: dict[str, str] = {}
@@ -108,32 +106,17 @@ def _joined(
     origin = Origin(_joined_again, (source, strict), shards)
     contents = Contents(table.aliases_last(), metadata, origin, nesting)
     contents.is_rooted = any(shard.is_rooted for shard in shards)
-    contents.unlisted = frozenset(unlisted)
     contents.delta = next((shard.delta for shard in shards if shard.delta), None)
-    return contents
-
-
-SETTLE = "To keep one, add its name to the index."
-
-
-def dispute(names: set[str], label: str) -> str:
-    return (
-        f"Two shards each hold the tensors {listed(sorted(names), 5)}, and {label} does not say "
-        "which counts."
-    )
+    return contents.reading(*shards)
 
 
 def without_stale(
     parts: list[Table], listing: index.Listing, strict: bool, label: str
-) -> tuple[list[Table], set[str], set[str]]:
-    """Each shard's tensors that count; those of them that are unlisted; and the disputed names.
-
-    A name is disputed if the index does not list it and several shards hold it. None counts.
-    """
+) -> list[Table]:
+    """Each shard's tensors that count. Of equal copies that the index lacks, that is the first."""
     files = {name: file for file, names in listing.items() for name in names}
     kept = []
-    unlisted: dict[str, str] = {}
-    disputed, listed_aliases = set(), set()
+    unlisted: dict[str, tuple[str, Table]] = {}
     for table, (file, names) in zip(parts, listing.items(), strict=True):
         if strict and (lost := [name for name in names if name not in table.rows]):
             raise FormatError(
@@ -144,10 +127,16 @@ def without_stale(
         aliases = table.aliases()
         # An alias that the index does not list is as stale as its target.
         stale = {n for n in table if files.get(n, files.get(aliases.get(n, n), file)) != file}
+        for name in sorted(table.keys() - stale - files.keys()):
+            first, other = unlisted.setdefault(name, (file, table))
+            if first == file:
+                continue
+            if not are_equal(other[name].tensor, table[name].tensor):
+                raise FormatError(
+                    f"The shards {quoted(first)} and {quoted(file)} hold different values for the "
+                    f"tensor {quoted(name)}, and {label} does not say which counts. Add the name "
+                    "to its weight_map, with the right shard."
+                )
+            stale.add(name)
         kept.append(table.without(stale))
-        for name in kept[-1]:
-            if name not in files and unlisted.setdefault(name, file) != file:
-                disputed.add(name)
-        listed_aliases |= {name for name, target in aliases.items() if target in files}
-    tables = [table.without(disputed) for table in kept]
-    return tables, unlisted.keys() - listed_aliases - disputed, disputed
+    return kept

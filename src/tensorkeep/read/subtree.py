@@ -65,6 +65,4 @@ def subtree(contents: Contents, root: tuple[Any, ...], label: str) -> Contents:
         lambda: shape, record or None, old.is_whole, old.is_transformed, notes=lambda: notes
     )
     origin = Origin(subtree, (root, label), [contents])
-    result = Contents(table, contents.metadata, origin, nesting, contents.file)
-    result.unlisted = contents.unlisted
-    return result
+    return Contents(table, contents.metadata, origin, nesting, contents.file).reading(contents)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tensorkeep.errors import Error, FormatError, listed, quoted, warn
+from tensorkeep.errors import Error, FormatError, quoted, warn
 from tensorkeep.read.opener import PathOrURL
 from tensorkeep.runs import steps as stepping
 from tensorkeep.runs.rotation import Policy
@@ -18,6 +18,7 @@ from tensorkeep.runs.stopping import Stopping
 from tensorkeep.runs.writer import RunWriter
 from tensorkeep.storage.local import LocalPath
 from tensorkeep.storage.locating import locate
+from tensorkeep.storage.location import Location
 from tensorkeep.tree.background import BackgroundSaver
 from tensorkeep.tree.restore import load_into
 from tensorkeep.tree.taking import taken_apart
@@ -39,8 +40,9 @@ class CheckpointManager:
     so a crash at any moment leaves the newest complete step. Use it as a context manager: the end
     of the block waits for the last save.
 
-    Only a manager that saves changes the folder, and a second one that does so is refused, except
-    in a store, which has no locks. Any number of others may read.
+    Only a manager that saves changes the folder, and a second one that does so is refused. A
+    store has no locks, so there a manager raises once it finds a later step that it did not save.
+    Any number of others may read.
 
     Parameters
     ----------
@@ -51,7 +53,8 @@ class CheckpointManager:
     keep_every : int, optional
         Also keep each step whose number is a multiple of this.
     minimize, maximize : str, optional
-        The metric that makes a step the best. NaN is never best.
+        The metric that makes a step the best. NaN is never best. Until a step has it, a save with
+        other metrics must have it too, so that a misspelt name cannot cost the best step.
     keep_best : int
         Also keep this many of the best steps.
     reuse : bool
@@ -60,6 +63,9 @@ class CheckpointManager:
     stop_on : list of signals
         Within the `with` block, these only make `should_stop` true. A second signal, or one that
         nobody has asked about by the end of the block, goes to the old handler.
+    overwrite : bool
+        Allow a first save that is not above the folder's latest step, though nothing was loaded.
+        That starts the run again, and its old steps are deleted in their turn.
     **save_options
         The options of `save`, except `stem` and `variant`. `checksums` and `durable` are true by
         default, and `max_shard_size` is "5GB". With `group`, every rank makes the same calls of
@@ -93,6 +99,7 @@ class CheckpointManager:
         keep_best: int = 1,
         reuse: bool = False,
         stop_on: Iterable[int] = (),
+        overwrite: bool = False,
         **save_options: Unpack[SaveOptions],
     ) -> None:
         if minimize is not None and maximize is not None:
@@ -109,13 +116,15 @@ class CheckpointManager:
             -1 if minimize is None else 1,
             _whole(keep_best, "keep_best", 0),
         )
-        self._options: Any = {"checksums": True, "durable": True, **save_options}
-        self._options["max_shard_size"] = self._options.get("max_shard_size") or "5GB"
+        self._options: Any = {"checksums": True, "durable": True, "max_shard_size": "5GB"}
+        self._options |= {key: value for key, value in save_options.items() if value is not None}
         self._folder = locate(folder, save_options.get("storage_options"))
         checked(self._where(0), self._options)
         self._stopping = Stopping([stop_on] if isinstance(stop_on, int) else stop_on)
         self._saver = BackgroundSaver()
-        self._writer = RunWriter(self._folder, self._policy, self._options["durable"], reuse)
+        self._writer = RunWriter(
+            self._folder, self._policy, self._options["durable"], reuse, overwrite
+        )
         self._control: Ranks | None = None
         self._is_closed = False
 
@@ -127,9 +136,8 @@ class CheckpointManager:
             self._control = Group(self._options["group"], is_apart=True)
         return self._control or Ranks()
 
-    def _where(self, step: int) -> str:
-        folder = stepping.folder_of(self._folder, step)
-        return folder.path if isinstance(folder, LocalPath) else str(folder)
+    def _where(self, step: int) -> Location:
+        return stepping.folder_of(self._folder, step)
 
     def save(
         self, step: int, tree: Any, *, metrics: Mapping[str, Any] | None = None
@@ -153,9 +161,11 @@ class CheckpointManager:
         Raises
         ------
         TypeError, ValueError
-            At once, if an argument is wrong.
+            At once, if an argument is wrong, or the save would start the run again by accident.
         BlockingIOError
             If another manager saves to this folder.
+        Error
+            If another has saved a step since this one loaded or saved.
         Exception
             An earlier save's failure, as from a `BackgroundSaver`.
         """
@@ -165,7 +175,7 @@ class CheckpointManager:
 
         def described() -> Step:
             number, values = _whole(step, "step", 0), self._checked(metrics)
-            return Step(number, 0 if ranks.rank else self._writer.next_sequence(), values)
+            return Step(number, 0 if ranks.rank else self._writer.admit(number, values), values)
 
         own, *others = ranks.share(described)
         if odd := {other.number for other in others} - {own.number}:
@@ -184,11 +194,6 @@ class CheckpointManager:
                     "Put other values in the tree."
                 )
             values[str(name)] = int(value) if isinstance(value, int) else float(value)
-        if values and self._policy.metric not in (None, *values):
-            warn(
-                f"The metrics {listed(values)} lack {quoted(self._policy.metric)}, so this step "
-                "cannot be the best."
-            )
         return values
 
     def load_into(self, target: Any, step: int | None = None, **options: Any) -> int | None:
@@ -221,19 +226,16 @@ class CheckpointManager:
         self.wait()
         ranks = self._ranks()
         options = {
-            "verify": True,
             "storage_options": self._options.get("storage_options"),
             **options,
         }
         options.setdefault("threads", self._options.get("threads"))
         for attempts in range(_ATTEMPTS if step is None and ranks.size == 1 else 0, -1, -1):
-            number = ranks.by_the_first(
-                lambda: self._newest() if step is None else _whole(step, "step", 0)
-            )
+            number, sequence = ranks.by_the_first(lambda: self._to_load(step))
             if number is None:
                 break
             try:
-                ranks.all_or_none(partial(load_into, target, self._where(number), **options))
+                ranks.all_or_none(partial(load_into, target, self._where(number), **options))  # type: ignore[arg-type]
                 break
             except (Error, FileNotFoundError) as error:
                 steps = self.steps
@@ -243,17 +245,22 @@ class CheckpointManager:
                     before = steps[: steps.index(number)] if number in steps else steps
                     error.args = (f"Step {number} is damaged: {error} {_way_back(before)}",)
                 raise
+        self._writer.note_load(sequence, number is not None)
         return number
 
-    def _newest(self) -> int | None:
+    def _to_load(self, step: int | None) -> tuple[int | None, int]:
+        """Which step, and the sequence number of the folder's latest save."""
         found = stepping.survey(self._folder)
+        sequence = max([own.sequence for own in found.complete], default=0)
+        if step is not None:
+            return _whole(step, "step", 0), sequence
         steps = [step.number for step in found.complete]
         for number, why in sorted(found.unreadable.items(), reverse=True)[:1]:
             raise FormatError(
                 f"Step {number} cannot be read, and may be the latest: {why} Mend it, or move it "
                 f"out of {self._folder.label}. {_way_back(steps)}"
             )
-        return steps[-1] if steps else None
+        return steps[-1] if steps else None, sequence
 
     @property
     def steps(self) -> list[int]:
@@ -284,7 +291,8 @@ class CheckpointManager:
         TypeError, ValueError
             If that is no whole number from 0.
         """
-        return self._where(_whole(step, "step", 0))
+        folder = self._where(_whole(step, "step", 0))
+        return folder.path if isinstance(folder, LocalPath) else str(folder)
 
     def metrics(self, step: int) -> dict[str, float]:
         """The metrics that a step was saved with.
@@ -325,7 +333,7 @@ class CheckpointManager:
             # After Ctrl-C a save may still run. It holds the writer, and with that the lock.
             if not self._saver._running():
                 self._writer.release()
-            self._writer = RunWriter(self._folder, self._policy, True, False)
+            self._writer = RunWriter(self._folder, self._policy, True, False, False)
             self._control = None
             self._stopping.end()
 

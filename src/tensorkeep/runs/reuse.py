@@ -62,7 +62,7 @@ class Reuse:
         first = {k: v for k, v in (files[0].metadata or {}).items() if k != records.ALIASES}
         common = {k: v for k, v in first.items() if k != records.TREE}
         shards = [
-            Shard(part, common if i else first, prepared.settings.checksums)
+            Shard(part, common if i else first, files[0].checksums)
             for i, part in enumerate(changing + frozen)
         ]
         prepared.plan = lay_out(shards, {n: a for file in files for n, a in file.aliases.items()})

@@ -8,6 +8,7 @@ from typing import Any
 from tensorkeep.errors import FormatError
 from tensorkeep.format import jsontext, limits
 from tensorkeep.storage.location import Location
+from tensorkeep.storage.source import Source
 
 
 def read_config(file: Location | None, name: str) -> dict[str, Any] | None:
@@ -16,8 +17,10 @@ def read_config(file: Location | None, name: str) -> dict[str, Any] | None:
         source = file.parent().child(name).open("copy") if file else None
     except FileNotFoundError:
         source = None
-    if source is None:
-        return None
+    return None if source is None else parse_config(source)
+
+
+def parse_config(source: Source) -> dict[str, Any]:
     if source.size > limits.CONFIG_BYTES:
         raise FormatError(
             f"{source.label} is past the limit of {limits.CONFIG_BYTES:,} bytes for a config."

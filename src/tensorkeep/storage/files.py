@@ -7,7 +7,7 @@ import io
 import os
 import stat
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any
@@ -25,6 +25,8 @@ BINARY = getattr(os, "O_BINARY", 0)
 # Without O_NONBLOCK, opening a named pipe would wait for a writer.
 _READ = os.O_RDONLY | BINARY | getattr(os, "O_NONBLOCK", 0)
 _HEAD_BYTES = 4096
+# Up to this size, reading a whole file costs less than mapping it.
+SMALL_BYTES = 256 << 10
 # Whether a file that is open or mapped cannot be replaced or removed.
 HANDLES_BLOCK = os.name == "nt"
 # Not the ctime, which a rename or a new link changes too.
@@ -62,17 +64,17 @@ def open_file(path: str, mode: Mode, keep_open: bool = True, shown: str = "") ->
                 errno.ESPIPE, "A pipe or device cannot seek; save it to a file first", shown
             )
         source: LocalFile | None = None
-        if HANDLES_BLOCK:
-            source = UnheldFile(path, shown, status, mode, None)
-        elif mode != "copy" and status.st_size:
-            root = kernel.map_file(fd, status.st_size, False)
-            if root is not None:
-                source = MappedFile(path, shown, status, "view", root)
-                if mode == "writable":
-                    edited = kernel.map_file(fd, status.st_size, True)
-                    source = None if edited is None else WritableFile(edited, source)
+        is_small = mode != "copy" and status.st_size <= SMALL_BYTES
         # Cheaper than a page fault, and it often holds the whole header.
-        head = os.read(fd, _HEAD_BYTES)
+        head = os.read(fd, status.st_size if is_small else _HEAD_BYTES)
+        if is_small and len(head) == status.st_size:
+            source = SmallFile(path, shown, status, "view", np.frombuffer(head, np.uint8))
+            if mode == "writable":
+                source = WritableFile(source.root.copy(), source)
+        elif HANDLES_BLOCK:
+            source = UnheldFile(path, shown, status, mode, None)
+        elif mode != "copy":
+            source = _mapped(fd, path, shown, status, mode)
         if source is None:
             source = PlainFile(path, shown, status, mode, fd if keep_open else None)
             fd = -1 if keep_open else fd
@@ -81,6 +83,19 @@ def open_file(path: str, mode: Mode, keep_open: bool = True, shown: str = "") ->
     finally:
         if fd >= 0:
             os.close(fd)
+
+
+def _mapped(fd: int, path: str, shown: str, status: os.stat_result, mode: Mode) -> LocalFile | None:
+    """Two maps: one for our reads, whose pages are dropped after use, and one for a caller's."""
+    root = kernel.map_file(fd, status.st_size, False)
+    lent = None if root is None else kernel.map_file(fd, status.st_size, mode == "writable")
+    if root is None or lent is None:
+        return None
+    clean = MappedFile(path, shown, status, "view", root)
+    if mode == "writable":
+        return WritableFile(lent, clean)
+    clean.lent = lent
+    return clean
 
 
 def _reopen(path: str, mode: Mode, stamp: tuple[int, int], keep_open: bool) -> LocalFile:
@@ -140,6 +155,9 @@ class LocalFile(Source):
     def is_same(self, status: os.stat_result) -> bool:
         return os.path.samestat(status, self.status) and _stamp(status) == self.stamp
 
+    def identity(self) -> Hashable:
+        return self.status.st_dev, self.status.st_ino
+
     def is_current(self) -> bool:
         try:
             return self.is_same(os.stat(self.path))
@@ -157,7 +175,7 @@ class MappedFile(LocalFile):
         self, path: str, shown: str, status: os.stat_result, mode: Mode, root: Array
     ) -> None:
         LocalFile.__init__(self, path, shown, status, mode)
-        self.root = root
+        self.root = self.lent = root
 
     def _scatter(self, offset: int, buffers: Sequence[Array]) -> None:
         super()._scatter(offset, buffers)
@@ -167,11 +185,21 @@ class MappedFile(LocalFile):
         out[:] = self.root[offset : offset + out.size]
 
     def view(self, offset: int, size: int) -> Array:
+        return self.lent[offset : offset + size]
+
+    def borrow(self, offset: int, size: int) -> Array:
         return self.root[offset : offset + size]
 
     def release(self, offset: int, size: int) -> None:
         if self.prefetched(offset, size) is None:
             kernel.drop_pages(self.root, offset, offset + size)
+
+
+class SmallFile(MappedFile):
+    """A whole file that has been read, which stands in for a map of it."""
+
+    def release(self, offset: int, size: int) -> None:
+        """There are no pages to drop."""
 
 
 class WritableFile(MappedFile):
@@ -187,6 +215,8 @@ class WritableFile(MappedFile):
     def view(self, offset: int, size: int) -> Array:
         self._lent.update(range(offset // CHUNK_BYTES, (offset + size) // CHUNK_BYTES + 1))
         return self.root[offset : offset + size]
+
+    borrow = view
 
     def release(self, offset: int, size: int) -> None:
         """Keep the pages: dropping them would discard the edits."""
@@ -316,7 +346,8 @@ class FileObject(Source):
         self._stamp = None
         if type(file.raw if buffered else file) is io.FileIO:
             file.flush()
-            self._stamp = _stamp(os.fstat(file.fileno()))
+            status = os.fstat(file.fileno())
+            self._stamp, self._identity = _stamp(status), (status.st_dev, status.st_ino)
         self._positioned = self._stamp is not None and hasattr(os, "preadv")
         self.needs = threads.DISK if self._positioned else threads.IN_ORDER
 
@@ -327,6 +358,9 @@ class FileObject(Source):
             self._seek_and_read(offset, out)
         if self._stamp:
             _check_unchanged(self, self._file.fileno(), self._stamp)
+
+    def identity(self) -> Hashable:
+        return self._identity if self._stamp else id(self)
 
     def _seek_and_read(self, offset: int, out: Array) -> None:
         if os.getpid() != self._process and not isinstance(self._file, io.BytesIO):

@@ -7,7 +7,7 @@ import errno
 import mmap
 import os
 import sys
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ _LINUX = sys.platform == "linux"
 _USE_LIBC = os.name == "posix" and sys.maxsize > 1 << 32
 # Without it, Linux refuses a copy-on-write map that is larger than memory.
 _NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if _LINUX else 0)
+# Linux allows a process 65,530 maps, and with none left it cannot start a thread or load a module.
+_MOST_MAPS = 20_000
 _SYNC_FILE_RANGE_WRITE = 2
 _FAILED = ctypes.c_void_p(-1).value
 
@@ -36,9 +38,12 @@ if _USE_LIBC:
 class _Map:
     """Owns mapped pages. It is the base of every view, and has no way to close but to be freed."""
 
+    alive: ClassVar[set[int]] = set()  # the address of each
+
     def __init__(self, address: int, size: int, writable: bool) -> None:
         # Held here, since the module's globals may go first at exit.
         self._unmap: Any = (_libc.munmap, address, size)
+        self.alive.add(address)
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
@@ -48,19 +53,25 @@ class _Map:
 
     def __del__(self) -> None:
         unmap, address, size = self._unmap
+        self.alive.discard(address)
         unmap(address, size)
 
 
 def map_file(fd: int, size: int, writable: bool) -> Array | None:
-    """The file as a uint8 array, copy-on-write if `writable`. None if the mount refuses."""
+    """The file as a uint8 array. None if the mount refuses, or too many files are mapped.
+
+    The pages are copy-on-write even if the array is not `writable`. Some code writes in spite of
+    that flag, as a tensor from `torch.from_numpy` does, and on read-only pages that is a crash.
+    """
     if not _USE_LIBC:
         try:
-            access = mmap.ACCESS_COPY if writable else mmap.ACCESS_READ
-            return np.frombuffer(mmap.mmap(fd, size, access=access), np.uint8)
+            pages = memoryview(mmap.mmap(fd, size, access=mmap.ACCESS_COPY))
         except (OSError, ValueError, OverflowError):
             return None
-    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-    flags = mmap.MAP_PRIVATE | _NORESERVE if writable else mmap.MAP_SHARED
+        return np.frombuffer(pages if writable else pages.toreadonly(), np.uint8)
+    if len(_Map.alive) >= _MOST_MAPS:
+        return None
+    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _NORESERVE
     address = _libc.mmap(None, size, protection, flags, fd, 0)
     return None if address == _FAILED else np.asarray(_Map(address, size, writable))
 
@@ -70,7 +81,7 @@ def address_of(array: Array) -> int:
 
 
 def drop_pages(root: Array, start: int, stop: int) -> None:
-    """Take part of a read-only map out of resident memory. Touching it maps it again."""
+    """Take part of a map out of resident memory, with any edits. Touching it maps it again."""
     if _USE_LIBC:
         # A fault may map a whole huge page, so go back to the start of one.
         base = address_of(root)

@@ -45,6 +45,9 @@ class LocalPath(Location):
     def changed_at(self) -> object:
         return os.stat(self.path).st_mtime_ns
 
+    def is_on_disk(self) -> bool:
+        return os.access(self.path, os.F_OK)  # which is quicker to say no than a stat
+
     def check_can_replace(self) -> None:
         windows.check_can_replace(self.path)
 

@@ -7,22 +7,35 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tensorkeep.errors import quoted
 from tensorkeep.storage.local import LocalPath
 from tensorkeep.storage.location import Location
 
 
 def locate(
-    path: str | os.PathLike[Any], storage_options: Mapping[str, Any] | None = None
+    path: str | os.PathLike[Any] | Location, storage_options: Mapping[str, Any] | None = None
 ) -> Location:
     """fsspec is imported only for a URL."""
     if not isinstance(path, (str, bytes, os.PathLike)):
+        if isinstance(path, Location):
+            return path
         raise TypeError(f"The first argument is a path or a URL, not a {type(path).__name__}.")
     text = path if type(path) is str else os.fsdecode(path)
     if "://" not in text or not re.match(r"[A-Za-z][\w+.-]+(://|::)", text):
-        return LocalPath(text)
+        return LocalPath(_in_home(text) if text.startswith("~") else text)
     from tensorkeep.storage.remote import locate_url
 
     return locate_url(text, dict(storage_options or {}))
+
+
+def _in_home(path: str) -> str:
+    expanded = os.path.expanduser(path)
+    if expanded != path and os.path.lexists(path):
+        raise ValueError(
+            f"{quoted(path)} may mean {quoted(expanded)}, or what has that name in the working "
+            f"folder. Write the first in full, or the second as {quoted('./' + path)}."
+        )
+    return expanded
 
 
 def resolved(location: Location) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
-from tensorkeep.errors import printable
+from tensorkeep.errors import Error, printable
 from tensorkeep.storage.sinks import Sink
 from tensorkeep.storage.source import Mode, Source
 
@@ -18,6 +18,13 @@ class Support(NamedTuple):
     replaces: bool  # a file can take another's place
     links: bool  # a file can have a second name, if only by a copy
     renames_freely: bool  # moving a file copies nothing
+
+
+def overtaken(label: str) -> Error:
+    return Error(
+        f"Another writer changed {label} during this save, which has stopped and left that "
+        "writer's files alone. Give each writer a folder of its own, or save again when it is done."
+    )
 
 
 class Location:
@@ -68,6 +75,10 @@ class Location:
 
     # Writing one file.
 
+    def is_on_disk(self) -> bool:
+        """Whether something has this name, in a file system that needs a sync to keep a write."""
+        return False
+
     def check_can_replace(self) -> None:
         """Raise now if no file can take this name: it is a store's folder, or Windows holds it."""
 
@@ -110,6 +121,15 @@ class Location:
     def locked(self) -> AbstractContextManager[object]:
         """Keep other writers out of this folder within the block, if its store has locks."""
         return nullcontext()
+
+    has_locks = True  # if not, a writer finds out by `only_if` that another has come
+
+    def only_if(self, old: Source | None, token: Location | None = None) -> Location:
+        """This name, for a write that must fail unless `old` is still there, and so is `token`.
+
+        With no `old`, the name must still be free.
+        """
+        return self
 
     def claimed(self) -> AbstractContextManager[object]:
         """As `locked`, with a lock of its own. If another has that, this raises BlockingIOError."""

@@ -16,8 +16,7 @@ from tensorkeep.storage.atomic import LACKING
 NAME = ".tensorkeep-lock"  # for one save, which others wait for
 CLAIM = ".tensorkeep-claim"  # for a whole run, so others are refused
 
-# A record lock, unlike flock, reaches other NFS clients and is not passed to a forked child. But it
-# belongs to the whole process, so threads take turns here.
+# Threads take turns here, so that one that would wait for itself is found out.
 _held: dict[tuple[Any, ...], tuple[int, threading.Event]] = {}  # by process, folder and name
 
 
@@ -79,6 +78,18 @@ if sys.platform == "win32":
             os.close(fd)
 
 else:
+    # The lock is flock's. A record lock ends when its process closes any descriptor of the file, as
+    # a copy of the folder does. But flock's is passed to a forked child, such as a data loader's
+    # worker, which could outlive a killed run. So a child lets go of these.
+    _descriptors: set[int] = set()
+
+    def _let_go() -> None:
+        while _descriptors:
+            nothing = os.open(os.devnull, os.O_RDONLY)
+            os.dup2(nothing, _descriptors.pop(), inheritable=False)  # its owner still closes it
+            os.close(nothing)
+
+    os.register_at_fork(after_in_child=_let_go)
 
     @contextmanager
     def _between_processes(path: str) -> Iterator[None]:
@@ -86,6 +97,7 @@ else:
         while True:
             fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             try:
+                _descriptors.add(fd)
                 # The last holder removes the file, so a lock counts only on the one that is there.
                 if _lock(fd, path) and not _is_at(fd, path):
                     continue
@@ -97,24 +109,21 @@ else:
                             os.unlink(path)
                 return
             finally:
+                _descriptors.discard(fd)
                 os.close(fd)
 
     def _lock(fd: int, path: str) -> bool:
         import fcntl
 
-        while True:
-            try:
-                fcntl.lockf(fd, fcntl.LOCK_EX | (fcntl.LOCK_NB if path.endswith(CLAIM) else 0))
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise _taken(os.path.dirname(path)) from None
-                if error.errno == errno.EDEADLK:  # a false alarm: the kernel sees no threads
-                    time.sleep(0.01)
-                    continue
-                if error.errno in LACKING or error.errno in (errno.ENOLCK, errno.EINVAL):
-                    return False
-                raise
-            return True
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | (fcntl.LOCK_NB if path.endswith(CLAIM) else 0))
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise _taken(os.path.dirname(path)) from None
+            if error.errno in LACKING or error.errno in (errno.ENOLCK, errno.EINVAL):
+                return False
+            raise
+        return True
 
     def _is_at(fd: int, path: str) -> bool:
         try:

@@ -13,8 +13,13 @@ import numpy as np
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage import kernel
 from tensorkeep.storage.files import SEEKING
+from tensorkeep.storage.source import CHUNK_BYTES
 
 Chunk = bytes | Array  # an array is flat uint8
+
+
+# These are done with a buffer when `write` returns. Another stream may queue it, as asyncio's does.
+_OF_IO = (io.BytesIO, io.FileIO, io.BufferedWriter, io.BufferedRandom)
 
 
 class Sink:
@@ -116,9 +121,10 @@ class FileSink(Sink):
         for chunk in chunks:
             data = memoryview(chunk)  # type: ignore[arg-type]
             while data:
-                count = self._file.write(data)
+                part = data if type(self._file) in _OF_IO else bytes(data[:CHUNK_BYTES])
+                count = self._file.write(part)
                 if count is None and not isinstance(self._file, io.RawIOBase):
-                    break  # many wrappers return nothing
+                    count = len(part)  # many wrappers return nothing
                 if not count:
                     raise BlockingIOError(
                         errno.EAGAIN, "The stream takes no bytes. Pass a blocking one."

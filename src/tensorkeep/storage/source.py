@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import io
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal
@@ -118,6 +118,10 @@ class Source:
     def pristine(self) -> Source:
         """The same bytes without a caller's edits to copy-on-write views. By default, itself."""
         return self
+
+    def identity(self) -> Hashable:
+        """Equal for two sources that read one file, however each was named."""
+        return id(self)
 
     def is_current(self) -> bool:
         """Whether its path or URL still leads to these bytes."""
@@ -295,6 +299,9 @@ class Window(Source):
 
     def requests(self, offset: int, size: int) -> list[Range]:
         return self.whole.requests(self.start + offset, size)
+
+    def identity(self) -> Hashable:
+        return self.whole.identity()
 
     def pristine(self) -> Source:
         clean = self.whole.pristine()

@@ -141,6 +141,10 @@ class Tensor:
         footprint = self.footprint()
         return id(self) if footprint is None else footprint.key(self.spec)
 
+    def version(self) -> int | None:
+        """How often a caller has changed its values in place, if its framework counts that."""
+        return None
+
     # Zero-copy. Each returns None where it does not apply, and then `read_into` is used.
 
     def extent(self) -> Extent | None:

@@ -9,6 +9,8 @@ from tensorkeep.errors import ChecksumError, quoted
 from tensorkeep.storage.source import Source
 from tensorkeep.threads import ProcessLock
 
+UNCHECKED = "To read it as it is, use tensorkeep.open(path, verify=False)."
+
 
 def sha256() -> Any:
     import hashlib  # loads OpenSSL, which most programs can do without
@@ -47,6 +49,7 @@ class Checksum:
             raise ChecksumError(
                 f"{self.source.label}: tensor {quoted(self.name)} is damaged. The "
                 f"{'CRC-32' if self.is_crc else 'SHA-256'} checksum of its {self.size:,} bytes is "
-                f"{digest}, and {self.digest} was recorded. Restore the file from another copy."
+                f"{digest}, and {self.digest} was recorded. Restore the file from another copy. "
+                + UNCHECKED
             )
         self.passed = True

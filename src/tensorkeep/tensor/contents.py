@@ -34,7 +34,9 @@ class Contents:
     """All that a checkpoint holds. It is immutable once open, and pickles as its `origin`."""
 
     is_rooted = False  # whether its reader has applied `root`
-    unlisted: frozenset[str] = frozenset()  # the source names that a shard index does not list
+    has_checksums = False  # whether a source records ours, and they are checked
+    is_foreign = False  # whether a source is of a format whose own writer overwrites in place
+    dropped: tuple[list[str], ...] = ()  # the source names that each `select` has left out
     delta: dict[str, Any] | None = None  # the fields of its record, if the source is a delta
     _carried: tuple[Carried, ...] = ()  # after a transform: the trees that `nesting` is made from
 
@@ -76,9 +78,15 @@ class Contents:
                 Carried(tree.nesting, (*tree.changes, change)) if change else tree
                 for tree in part.trees
             )
-            if part.unlisted:
-                result.unlisted |= part.unlisted
-        return result
+            result.dropped += part.dropped
+        return result.reading(*parts or (self,))
+
+    def reading(self, *sources: Contents) -> Contents:
+        """Note that this takes tensors from `sources`, and return it."""
+        for source in sources:
+            self.has_checksums |= source.has_checksums
+            self.is_foreign |= source.is_foreign
+        return self
 
     def then(self, step: Callable[..., Table], *arguments: Any) -> Contents:
         """The result of `step(table, *arguments)`. Plain values keep their names."""
@@ -89,8 +97,8 @@ class Contents:
         origin = Origin(Contents.guarded, (copy, verify), [self])
         table = self.table.guarded(copy, verify)
         result = Contents(table, self.metadata, origin, self._nesting, self.file)
-        result._carried, result.unlisted, result.delta = self._carried, self.unlisted, self.delta
-        return result
+        result._carried, result.dropped, result.delta = self._carried, self.dropped, self.delta
+        return result.reading(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _replay, (list(inputs_first([self.origin], lambda o: o.parents)), self.file)

@@ -212,6 +212,15 @@ def read(tensor: Tensor) -> Array:
     return arrays_of(Table.of_tensors({"": tensor}))[0]
 
 
+def read_briefly(tensor: Tensor) -> Array:
+    """As `read`, for values that are done with by the time that the tensor is released."""
+    values = tensor.borrow() if readable(tensor).copies_are_read_only() else None
+    if values is None or values.flags.writeable:
+        return read(tensor)
+    check(required_checksums(tensor))
+    return values
+
+
 class EarlyReads:
     """Reads small tensors while a transform is set up, such as a LoRA's alpha.
 

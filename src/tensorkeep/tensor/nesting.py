@@ -9,16 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensorkeep.errors import listed, warn
+from tensorkeep.errors import listed, quoted, warn
 from tensorkeep.format import records
 
 if TYPE_CHECKING:
     from tensorkeep.format.leaves import Leaf
     from tensorkeep.format.notes import Notes
 
-# Maps names to new ones. None drops a name as the caller asked, and LOST because it has no place.
+# Maps names to new ones. None drops a name.
 NameChange = Callable[[list[str]], Sequence[Any]]
-LOST: Any = object()
 
 
 class Nesting(NamedTuple):
@@ -28,7 +27,6 @@ class Nesting(NamedTuple):
     record: str | None  # what a save writes; None if the tree does not come from a record
     is_whole: bool = False  # whether it has no record, yet every plain value is part of the state
     is_transformed: bool = False  # if so, a restore takes the plain values that it has a place for
-    lost: tuple[str, ...] = ()  # plain values that a transform had no place for
     unrecorded: tuple[str, ...] = ()  # plain values that it holds, and `record` does not
     notes: Callable[[], Notes] | None = None  # of its modules and optimizers, while names are kept
 
@@ -39,7 +37,7 @@ class Nesting(NamedTuple):
 
     def left_out(self) -> list[str]:
         """The plain values that a save will not write."""
-        return [*self.lost, *(self.unrecorded if self.record else self.plain_values())]
+        return list(self.unrecorded if self.record else self.plain_values())
 
 
 class Carried(NamedTuple):
@@ -48,37 +46,42 @@ class Carried(NamedTuple):
     nesting: Nesting
     changes: tuple[NameChange, ...] = ()
 
-    def leaves(self) -> tuple[list[Leaf], list[str], bool]:
-        """The leaves that are left, the names of those that are lost, and whether any moved."""
+    def leaves(self) -> tuple[list[Leaf], bool]:
+        """The leaves that are left, and whether any moved."""
         from tensorkeep.format import leaves
 
         found = list(leaves.leaves(self.nesting.skeleton()))
-        before, lost = [leaf.name for leaf in found], list(self.nesting.lost)
-        names = before
+        names = before = [leaf.name for leaf in found]
         for change in self.changes:
             pairs = list(zip(found, change(names), strict=True))
-            lost += [leaf.name for leaf, name in pairs if name is LOST and leaf.is_plain]
             found = [leaf for leaf, name in pairs if isinstance(name, str)]
             names = [name for _, name in pairs if isinstance(name, str)]
         renamed = [leaf.renamed(name) for leaf, name in zip(found, names, strict=True)]
-        return renamed, lost, names != before
+        return renamed, names != before
+
+
+def plain_leaves(trees: Sequence[Carried]) -> list[Leaf]:
+    return [leaf for tree in trees for leaf in tree.leaves()[0] if leaf.is_plain]
 
 
 def plain_names(trees: Sequence[Carried]) -> list[str]:
-    return [leaf.name for tree in trees for leaf in tree.leaves()[0] if leaf.is_plain]
+    return [leaf.name for leaf in plain_leaves(trees)]
+
+
+def values_agree(a: Any, b: Any) -> bool:
+    """Whether two plain values are the same. Equal reprs cover NaN, and a pickle's placeholders."""
+    return type(a) is type(b) and (a == b or repr(a) == repr(b))
 
 
 def fitted(trees: Sequence[Carried], names: Collection[str]) -> Nesting | None:
-    """One tree for the tensors `names`. Of two plain values with one name, the first counts."""
+    """One tree for the tensors `names`."""
     from tensorkeep.format import leaves, skeleton
 
     kept: dict[str, Leaf] = {}
-    lost: list[str] = []
     unrecorded: dict[str, None] = {}
     has_changed = len(trees) > 1
     for tree in trees:
-        found, own_lost, has_moved = tree.leaves()
-        lost += own_lost
+        found, has_moved = tree.leaves()
         for leaf in found:
             is_slot = isinstance(leaf.value, skeleton.Slot)
             if is_slot == (leaf.name in names) and leaf.name not in kept:
@@ -87,8 +90,14 @@ def fitted(trees: Sequence[Carried], names: Collection[str]) -> Nesting | None:
                     unrecorded[leaf.name] = None
                 continue
             has_moved = True
-            if leaf.is_plain and (leaf.name in names or kept[leaf.name].value != leaf.value):
-                lost.append(leaf.name)
+            if leaf.is_plain and (
+                leaf.name in names or not values_agree(kept[leaf.name].value, leaf.value)
+            ):
+                raise ValueError(
+                    f"A transform gave the name {quoted(leaf.name)} to both a plain value and "
+                    "something else. Before that, rename one, or leave it out with "
+                    "select(exclude=)."
+                )
         has_changed |= has_moved
     added = [name for name in names if name not in kept]
     has_changed |= bool(added)
@@ -97,14 +106,14 @@ def fitted(trees: Sequence[Carried], names: Collection[str]) -> Nesting | None:
     has_record = any(leaf.is_plain for leaf in recorded) or (
         not has_changed and trees[0].nesting.record
     )
-    if not (has_record or unrecorded or lost):
+    if not (has_record or unrecorded):
         return None
     root = leaves.assembled([*kept.values()], added) if has_changed else trees[0].nesting.skeleton()
     record, notes = None, None if has_changed else trees[0].nesting.notes
     if has_record:
         written = leaves.assembled(recorded, added) if unrecorded else root
         record = record_of(written, True, notes and notes())
-    return Nesting(lambda: root, record, False, True, tuple(lost), tuple(unrecorded), notes)
+    return Nesting(lambda: root, record, False, True, tuple(unrecorded), notes)
 
 
 def record_of(root: Any, is_transformed: bool, notes: Notes | None, step: Any = None) -> str:
@@ -120,10 +129,9 @@ def record_of(root: Any, is_transformed: bool, notes: Notes | None, step: Any = 
     return tree_record.encode(root, {key: value for key, value in optional.items() if value})
 
 
-def warn_of_lost(names: Sequence[str]) -> None:
+def warn_of_left_out(names: Sequence[str]) -> None:
     if names:
         warn(
             f"The plain values {listed(names, 8)} are left out. They come from a file that "
-            "save_tree did not write, or a transform left them no name of their own. Read them "
-            "with load_tree from the source itself."
+            "save_tree did not write. Read them with load_tree from the source itself."
         )

@@ -258,8 +258,7 @@ class Session:
                 warn(
                     f"Tensor {quoted(name)} has waited {PATIENCE:g} s for the lock that runs Lazy "
                     "and map functions one at a time. If such a function waits for threads that "
-                    "read other Lazy or mapped tensors, this never ends: give it concurrent=True.",
-                    RuntimeWarning,
+                    "read other Lazy or mapped tensors, this never ends: give it concurrent=True."
                 )
                 lock.acquire()
             self.lock = lock

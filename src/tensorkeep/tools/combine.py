@@ -19,11 +19,15 @@ from tensorkeep.tensor.contents import Contents, Origin
 from tensorkeep.tensor.derived import Computed, Operation
 from tensorkeep.tensor.rounding import TILE, Cast
 from tensorkeep.tensor.stored import InMemory
-from tensorkeep.transform.choice import Choice, Where, changed, choose_some, chosen
+from tensorkeep.transform.choice import Choice, Where, changed, choose, chosen
 
 
 def combine(
-    fn: Callable[..., Any], *sources: Openable, where: Where = None, whole: bool = False
+    fn: Callable[..., Any],
+    *sources: Openable,
+    where: Where = None,
+    whole: bool = False,
+    strict: bool = True,
 ) -> Checkpoint[Any]:
     """Compute each float tensor from the tensors of that name in several sources, lazily.
 
@@ -42,10 +46,12 @@ def combine(
         Anything that `open` takes.
     where : str or callable, optional
         Which tensors to change: a pattern, or a function `(name, info) -> bool`, which runs at
-        once. By default, all. A pattern that matches nothing warns.
+        once. By default, all.
     whole : bool
         Give `fn` whole tensors instead, in their own shapes, for methods such as SLERP and TIES. It
         then runs once for each tensor, one at a time, as for `Checkpoint.map`.
+    strict : bool
+        Whether a pattern that matches nothing is an error.
 
     Returns
     -------
@@ -67,7 +73,7 @@ def combine(
     if not callable(fn) or not sources:
         raise TypeError("combine takes a function, and then one source or more.")
     parts = [open_plainly(source, "combine") for source in sources]
-    contents = _combined(*parts, fn, choose_some(parts[0].table, where), whole)
+    contents = _combined(*parts, fn, choose(parts[0].table, where, strict), whole)
     return Checkpoint(contents, delivery_of(sources[0]))
 
 
@@ -83,7 +89,7 @@ def _combined(*arguments: Any) -> Contents:
             )
     table = changed(first, _results(parts, function, where, whole))
     origin = Origin(_combined, (function, where, whole), parts)
-    return Contents.derive(parts[0], table, origin)
+    return Contents.derive(parts[0], table, origin).reading(*parts)
 
 
 def _results(parts: list[Contents], function: Any, where: Choice, whole: bool) -> dict[str, Tensor]:

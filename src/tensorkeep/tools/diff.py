@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorkeep.errors import advice, warn
+from tensorkeep.errors import advice
 from tensorkeep.format.dtypes import U8, Array, Spec
 from tensorkeep.read.opener import Openable, open_plainly
 from tensorkeep.tensor.base import Tensor, readable
 from tensorkeep.tensor.derived import Computed, Operation
+from tensorkeep.tensor.nesting import values_agree
 from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import Meter, Progress, Target, transfer
 from tensorkeep.threads import capped
@@ -43,13 +44,13 @@ class Change:
     reason: Literal["shape", "dtype", "values"]
     max_error: float | None
     count: int | None
-    relative_error: float | None = field(default=None, compare=False)
-    cosine: float | None = field(default=None, compare=False)
+    relative_error: float | None = None
+    cosine: float | None = None
 
 
 @dataclass(frozen=True)
 class Diff:
-    """The result of `diff`. Test its `equal`: the object itself is always true, and warns of that.
+    """The result of `diff`. Test its `equal`: the truth of the object itself raises `TypeError`.
 
     Attributes
     ----------
@@ -58,7 +59,8 @@ class Diff:
     changed : dict
         A `Change` for each tensor that differs.
     plain_a, plain_b : dict
-        Each side's plain values that the other lacks, or has another value for.
+        Where both sides are trees, the plain values of each that the other lacks, or has another
+        value for.
     nans : dict
         For each compared tensor that holds a NaN, how many it has in `a` and in `b`.
     """
@@ -66,18 +68,17 @@ class Diff:
     only_a: list[str]
     only_b: list[str]
     changed: dict[str, Change]
-    plain_a: dict[str, Any] = field(default_factory=dict, compare=False)
-    plain_b: dict[str, Any] = field(default_factory=dict, compare=False)
-    nans: dict[str, tuple[int, int]] = field(default_factory=dict, compare=False)
+    plain_a: dict[str, Any] = field(default_factory=dict)
+    plain_b: dict[str, Any] = field(default_factory=dict)
+    nans: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
-        warn("A Diff is always true, whatever it holds. Test its `equal` instead.")
-        return True
+        raise TypeError("A Diff is neither true nor false. Test its `equal`.")
 
     @property
     def equal(self) -> bool:
-        """Whether all the tensors agree. Plain values and metadata do not count."""
-        return not (self.only_a or self.only_b or self.changed)
+        """Whether the tensors agree, and the plain values of two trees. Metadata does not count."""
+        return not (self.only_a or self.only_b or self.changed or self.plain_a or self.plain_b)
 
 
 def diff(
@@ -131,7 +132,8 @@ def diff(
         )
     sides = [open_plainly(source, "diff") for source in (a, b)]
     left, right = (side.table for side in sides)
-    plain = [side.nesting.plain_values() if side.nesting else {} for side in sides]
+    trees = [side.nesting for side in sides if side.nesting]
+    plain = [tree.plain_values() for tree in trees] if len(trees) == 2 else [{}, {}]
     common = [name for name in left if name in right]
     pairs = {n: (readable(left[n].tensor), readable(right[n].tensor)) for n in common}
     known: dict[Hashable, _Comparison] = {}
@@ -166,22 +168,12 @@ def diff(
     )
 
 
-def are_equal(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors hold the same values. That costs a read, unless they are tied."""
-    return a.key() == b.key() or diff({"": a}, {"": b}).equal
-
-
 def _not_in(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in ours.items()
-        if name not in theirs or not _agree(value, theirs[name])
+        if name not in theirs or not values_agree(value, theirs[name])
     }
-
-
-def _agree(a: Any, b: Any) -> bool:
-    """Equal reprs cover NaN, and the placeholders of a PyTorch file."""
-    return type(a) is type(b) and (a == b or repr(a) == repr(b))
 
 
 class _Comparison(Operation):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Literal
 
 from tensorkeep.checkpoint import Checkpoint, delivery_of
 from tensorkeep.errors import advice, listed, quoted
 from tensorkeep.read.opener import Openable, open_plainly
 from tensorkeep.tensor.contents import Contents, Origin
+from tensorkeep.tensor.nesting import plain_leaves, values_agree
 from tensorkeep.tensor.table import Entry, Table
 
 
@@ -21,9 +23,8 @@ def merge(
     *checkpoints : sources
         Anything that `open` takes.
     on_conflict : {"error", "first", "last"}
-        What to do about a name that two sources have, or a metadata key with two values. With
-        "error", the first value of the key "format" still wins. Of two plain values with one name
-        the first stays, or with "last" the last, and a save warns.
+        What to do about a name that two sources have, or a metadata key or a plain value on which
+        they differ. With "error", the first value of the key "format" still wins.
 
     Returns
     -------
@@ -49,7 +50,8 @@ def merge(
 
 
 def _merged(*arguments: Any) -> Contents:
-    *parts, on_conflict = arguments
+    *sources, on_conflict = arguments
+    parts = _with_settled_values(sources, on_conflict)
     tables: list[Table] = [part.table for part in parts]
     holders = _shared_names(tables)
     metadata: dict[str, str] = {}
@@ -68,8 +70,7 @@ def _merged(*arguments: Any) -> Contents:
             ]
             raise ValueError(
                 f"Source {number} conflicts with an earlier one on {' and '.join(found)}. "
-                "Rename or leave out one side, or pass "
-                + advice("on_conflict='first' or 'last'.", "--on-conflict first or last.")
+                + _way_out()
             )
         metadata |= {
             k: v for k, v in part.metadata.items() if on_conflict == "last" or k not in metadata
@@ -79,7 +80,7 @@ def _merged(*arguments: Any) -> Contents:
     for name, numbers in holders.items() if on_conflict == "last" else ():
         changes[numbers[0]][name] = [(name, tables[numbers[-1]][name])]
     table = Table.join([table.replace(own) for table, own in zip(tables, changes, strict=True)])
-    origin = Origin(_merged, (on_conflict,), parts)
+    origin = Origin(_merged, (on_conflict,), sources)
     if not parts:
         return Contents(table, metadata, origin)
     result: Contents = parts[0].derive(
@@ -87,6 +88,41 @@ def _merged(*arguments: Any) -> Contents:
     )
     result.metadata = metadata
     return result
+
+
+def _way_out() -> str:
+    return "Rename or leave out one side, or pass " + advice(
+        "on_conflict='first' or 'last'.", "--on-conflict first or last."
+    )
+
+
+def _with_settled_values(parts: list[Contents], on_conflict: str) -> list[Contents]:
+    """The sources, less the side that loses where a plain value meets another, or a tensor."""
+    values = [{leaf.name: leaf.value for leaf in plain_leaves(part.trees)} for part in parts]
+    losers: list[set[str]] = [set() for _ in parts]
+    for name in {name: None for own in values for name in own}:
+        holders = [i for i, part in enumerate(parts) if name in values[i] or name in part.table]
+        winner = holders.pop(-1 if on_conflict == "last" else 0)
+        for i in holders:
+            are_plain = name in values[i] and name in values[winner]
+            if are_plain and values_agree(values[i][name], values[winner][name]):
+                continue
+            if on_conflict == "error":
+                raise ValueError(
+                    f"Source {i + 1} conflicts with an earlier one on the plain value "
+                    f"{quoted(name)}. {_way_out()}"
+                )
+            losers[i].add(name)
+    return [
+        part.derive(part.table.without(lost), part.origin, partial(_without, lost))
+        if lost
+        else part
+        for part, lost in zip(parts, losers, strict=True)
+    ]
+
+
+def _without(lost: set[str], names: list[str]) -> list[str | None]:
+    return [None if name in lost else name for name in names]
 
 
 def _shared_names(tables: list[Table]) -> dict[str, list[int]]:

@@ -67,4 +67,10 @@ def set_metadata(
             plans.append(FilePlan(stored, fields | kept or None))
         meter = Meter(progress, sum(plan.size for plan in plans))
         for plan, file in zip(plans, saved.files, strict=True):
-            write_file(plan, file.location, False, meter, partial(check_current, [file.source]))
+            write_file(
+                plan,
+                file.location.only_if(file.source),
+                True,
+                meter,
+                partial(check_current, [file.source]),
+            )

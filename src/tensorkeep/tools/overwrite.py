@@ -18,6 +18,7 @@ from tensorkeep.storage.source import CHUNK_BYTES
 from tensorkeep.tensor.stored import Stored
 from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import Meter, transfer
+from tensorkeep.tensor.watch import Watch
 from tensorkeep.tools.changing import SavedFile, check_current, replaced
 from tensorkeep.write.emit import IntoSink
 from tensorkeep.write.result import SaveResult
@@ -40,9 +41,11 @@ def overwrite(
     # The values may be views of the very bytes that they replace, so all are read first. Progress
     # is for that part: a callback that raised later would leave the file half written.
     with tempfile.SpooledTemporaryFile(4 * CHUNK_BYTES, dir=folder, prefix=".tensorkeep-") as spool:
+        watch = Watch([new])
         found = transfer(new, IntoSink(FileSink(spool), 0), Meter(settings.progress, total), hashed)
         digests, start_of = dict(zip(new, found, strict=False)), dict(zip(new, starts, strict=True))
         heads = [_header_with(file, names[file.name], digests) for file in files]
+        watch.check()
         check_current([file.source for file in files])
         source = FileObject(spool, "copy")
         for file, head in zip(files, heads, strict=True):
@@ -52,7 +55,7 @@ def overwrite(
                 for name, spec, begin in places
                 if name in names[file.name] and spec.size
             }
-            _write(file, parts, head, settings.durable)
+            _write(file, parts, head, bool(settings.durable))
     sizes = [file.source.size for file in files]
     return SaveResult([str(file.location) for file in files], sum(sizes), aliases)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterable, Mapping
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -20,6 +19,7 @@ from tensorkeep.storage.locating import locate
 from tensorkeep.storage.location import Location
 from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import Meter, Progress
+from tensorkeep.tensor.watch import Watch
 from tensorkeep.threads import capped
 from tensorkeep.tools.changing import Saved, SavedFile, changing, check_current
 from tensorkeep.tools.overwrite import overwrite
@@ -39,7 +39,7 @@ def update(
     *,
     drop: Iterable[str] = (),
     in_place: bool = False,
-    durable: bool = False,
+    durable: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
     stem: str | None = None,
     variant: str | None = None,
@@ -67,8 +67,8 @@ def update(
         writes only their bytes, but it is not atomic, and open views see the change. It refuses
         tied names, the bases of views, and symlinks or files with other hard links, which may
         belong to a shared cache.
-    durable : bool
-        Sync to the disk before returning.
+    durable : bool, optional
+        Whether to sync to the disk before returning. True by default.
     storage_options : dict, optional
         Passed to fsspec for a URL.
     stem, variant : str, optional
@@ -111,7 +111,7 @@ def update(
     settings = settings_of(
         metadata=metadata,
         dedup="tied" if dedup is None else dedup,
-        durable=durable,
+        durable=durable is not False,
         progress=progress,
         threads=delivery_of(tensors).threads if threads is None else threads,
     )
@@ -137,19 +137,15 @@ class _Change:
         if not saved.files:
             raise FormatError(f"{saved.head.label} names no shards. Save the tensors instead.")
         self._saved, self._new, self._settings, self._dedup = saved, new, settings, dedup
+        self._watch = Watch([new])
         self._dropped, self._given = dropped, {*new, *dropped}
-        tables, self._unlisted, disputed = shards.without_stale(
+        tables = shards.without_stale(
             [file.table for file in saved.files], saved.listing or {"": []}, True, saved.head.label
         )
-        if disputed - self._given:  # to rewrite one of its shards would decide for the other
-            raise FormatError(
-                f"{shards.dispute(disputed - self._given, saved.head.label)} {shards.SETTLE} Or "
-                "pass them in drop=."
-            )
         # By file: the tensors that count, which leaves out stale copies.
         self._live = {file.name: table for file, table in zip(saved.files, tables, strict=True)}
         self.homes = {name: file for file in saved.files for name in self._live[file.name]}
-        for name in dropped - self.homes.keys() - disputed:
+        for name in dropped - self.homes.keys():
             raise KeyError(f"There is no tensor {quoted(name)}.{suggestion(str(name), self.homes)}")
         self._added = [name for name in new if name not in self.homes]
         self._holder = next((file for file in saved.files if records.TREE in file.metadata), None)
@@ -175,12 +171,18 @@ class _Change:
         names = [name for name, own in parts.items() if own.table or saved.listing is None]
         files, targets = lay_out([parts[name] for name in names], aliases)
         sources = [saved.source, *[file.source for file in saved.files if file.name in parts]]
-        last_check = partial(check_current, sources)
+
+        def last_check() -> None:
+            self._watch.check()
+            check_current(sources)
+
         if saved.listing is not None:
             written = self._replace_shards(dict(zip(names, files, strict=True)), spare, last_check)
         elif files:
             meter = Meter(settings.progress, files[0].size)
-            write_file(files[0], saved.head, settings.durable, meter, last_check)
+            write_file(
+                files[0], saved.head.only_if(saved.source), settings.durable, meter, last_check
+            )
             written = [str(saved.head)], files[0].size
         else:
             written = [], 0
@@ -271,11 +273,7 @@ class _Change:
         for file in spare:
             pairs = zip(file.header.names, file.header.specs, strict=True)
             stored[file.name] = {name: spec for name, spec in pairs if self.homes[name] is file}
-        unlisted = self._unlisted - self._given
-        # What was unlisted stays so, unless the index would then not name its shard at all.
-        weight_map = {
-            name: file for file, own in stored.items() for name in (own.keys() - unlisted or own)
-        }
+        weight_map = {name: file for file, own in stored.items() for name in own}
         specs = [stored[file][name] for name, file in weight_map.items()]
         fields = json.loads(self._saved.source.read(0, self._saved.source.size))
         if not isinstance(fields.get("metadata"), dict):
@@ -285,7 +283,7 @@ class _Change:
             fields["metadata"]["total_parameters"] = sum([spec.size for spec in specs])
         folder, files = head.parent(), list(plans.values())
         replacement = Replacement(
-            folder, list(plans), weight_map, fields, head.name, "", settings.durable
+            folder, list(plans), weight_map, fields, head.name, "", bool(settings.durable)
         )
         total = len(replacement.index) + sum([file.size for file in files])
         meter = Meter(settings.progress, total, len(replacement.index))

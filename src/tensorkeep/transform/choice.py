@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 
-from tensorkeep.errors import listed, quoted, warn
+from tensorkeep.errors import advice, listed, quoted
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.table import Table, TensorInfo
 
@@ -28,24 +28,24 @@ def compiled(pattern: Pattern) -> re.Pattern[str]:
         ) from None
 
 
-def choose(table: Table, where: Where) -> Choice:
+def choose(table: Table, where: Where, strict: bool) -> Choice:
+    """With `strict`, a pattern must match a name."""
     if callable(where):
         return frozenset(name for name, entry in table.items() if where(name, entry.info()))
-    return None if where is None else compiled(where)
+    if where is None:
+        return None
+    pattern = compiled(where)
+    if strict and not any(map(pattern.search, table)):
+        raise unmatched([pattern], table)
+    return pattern
 
 
-def choose_some(table: Table, where: Where) -> Choice:
-    """`choose`, with a warning for a pattern that matches nothing."""
-    choice = choose(table, where)
-    if isinstance(choice, re.Pattern) and not any(map(choice.search, table)):
-        warn_unmatched(choice, table, "where=")
-    return choice
-
-
-def warn_unmatched(pattern: re.Pattern[str], table: Table, argument: str = "") -> None:
-    warn(
-        f"The pattern {argument}{quoted(pattern.pattern)} matches no name. Patterns are regular "
-        f"expressions, and the names are {listed(islice(table, 8))}."
+def unmatched(patterns: Iterable[re.Pattern[str]], names: Iterable[str]) -> ValueError:
+    texts = " or ".join([quoted(pattern.pattern) for pattern in patterns])
+    return ValueError(
+        f"The pattern {texts} matches no name. Patterns are regular expressions, and the names "
+        f"here are {listed(islice(names, 8))}. "
+        + advice("Correct it, or pass strict=False.", "Correct it, or leave it out.")
     )
 
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
-from itertools import repeat
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
 
-from tensorkeep.errors import advice, listed, quoted
+from tensorkeep.errors import listed, quoted
 from tensorkeep.format.dtypes import Array
 from tensorkeep.tensor.contents import Contents, Origin
-from tensorkeep.tensor.nesting import LOST, plain_names
+from tensorkeep.tensor.nesting import plain_names
 from tensorkeep.tensor.table import Table, collision, entry_of
-from tensorkeep.transform.choice import Choice, Pattern, chosen, compiled
+from tensorkeep.transform.choice import Choice, Pattern, chosen, compiled, unmatched
 
 Rule = tuple[Pattern, str | Callable[[re.Match[str]], str]] | Callable[[str], str]
 # A rule as data: a pattern and its template, or the changes that a callable made.
@@ -52,8 +52,11 @@ def select(
         return [name if stays else None for name, stays in zip(leaves, own, strict=True)]
 
     origin = Origin(select, (include, exclude, where), [contents])
-    rows = None if keep.all() else np.flatnonzero(keep).tolist()
-    return contents.derive(table.take(rows), origin, change)
+    if keep.all():
+        return contents.derive(table.take(None), origin, change)
+    result = contents.derive(table.take(np.flatnonzero(keep).tolist()), origin, change)
+    result.dropped += (list(compress(table.source_names, (~keep).tolist())),)
+    return result
 
 
 def _matching(
@@ -66,11 +69,14 @@ def _matching(
     return keep
 
 
-def matches_nothing(contents: Contents, pattern: re.Pattern[str]) -> bool:
-    """Whether a pattern matches neither a tensor's name nor a plain value's."""
-    return not any(map(pattern.search, contents.table)) and not any(
-        map(pattern.search, plain_names(contents.trees))
-    )
+def require_match(contents: Contents, patterns: Sequence[re.Pattern[str]]) -> None:
+    """Raise unless one of the patterns, if there are any, matches a tensor or a plain value."""
+
+    def matches(names: Iterable[str]) -> bool:
+        return any(any(map(pattern.search, names)) for pattern in patterns)
+
+    if patterns and not matches(contents.table) and not matches(plain_names(contents.trees)):
+        raise unmatched(patterns, contents.table)
 
 
 def rename_by(contents: Contents, rules: Iterable[Rule], strict: bool) -> Contents:
@@ -136,11 +142,7 @@ def _substitution(
         and not any(map(pattern.search, names))
         and (callable(template) or not any(map(pattern.search, plain())))
     ):
-        raise ValueError(
-            f"The pattern {quoted(pattern.pattern)} matches no name. "
-            + advice("Correct it, or pass rename(strict=False).", "Correct that --rename.")
-            + f" The names at this point are {listed(names, 8)}."
-        )
+        raise unmatched([pattern], names)
     if callable(template):
         return _changes(lambda name: pattern.sub(template, name), names)
     return pattern, template
@@ -154,57 +156,6 @@ def _after(names: list[str], renaming: Renaming) -> list[str]:
         return list(map(pattern.sub, repeat(template), names))
     except (re.error, IndexError) as error:
         raise ValueError(f"The replacement {quoted(template)} is not valid: {error}.") from None
-
-
-def lists_in(
-    names: Iterable[str], pattern: re.Pattern[str] | None = None
-) -> dict[tuple[str, ...], set[int]]:
-    """The path of each list of numbered modules, and its numbers."""
-    siblings: dict[tuple[str, ...], set[int]] = {}
-    for name in names:
-        path = name.split(".")
-        for i in _numbered(name, pattern):
-            siblings.setdefault(tuple(path[:i]), set()).add(int(path[i]))
-    return siblings
-
-
-def renumber(contents: Contents, pattern: re.Pattern[str] | None) -> Contents:
-    siblings = lists_in(contents.table, pattern)
-    if pattern and not siblings:
-        raise ValueError(
-            f"The pattern {quoted(pattern.pattern)} captures no module's number, as "
-            f"'layers\\.(\\d+)' would. The names are {listed(contents.table, 5)}."
-        )
-    ranks = {
-        parent: {n: str(i) for i, n in enumerate(sorted(found))}
-        for parent, found in siblings.items()
-    }
-
-    def new_name(name: str) -> Any:
-        path = name.split(".")
-        for i in reversed(_numbered(name, pattern)):  # while the parents have their old numbers
-            level = ranks.get(tuple(path[:i]), {})
-            if int(path[i]) in level:
-                path[i] = level[int(path[i])]
-            elif level and max(level) >= len(level):
-                return LOST  # a plain value of a module with no tensors, whose number may be taken
-        return ".".join(path)
-
-    def change(names: list[str]) -> list[Any]:
-        return list(map(new_name, names))
-
-    table = renamed(contents.table, change(list(contents.table)))
-    return contents.derive(table, Origin(renumber, (pattern,), [contents]), change)
-
-
-def _numbered(name: str, pattern: re.Pattern[str] | None) -> list[int]:
-    """Which of a name's dotted parts are numbers, of those that the pattern's group captures."""
-    parts = name.split(".")
-    found = [i for i, part in enumerate(parts) if re.fullmatch("[0-9]{1,18}", part)]
-    if pattern is None:
-        return found
-    captured = {(name.count(".", 0, match.start(1)), match[1]) for match in pattern.finditer(name)}
-    return [i for i in found if (i, parts[i]) in captured]
 
 
 def tie(table: Table, name: str, target: str) -> Table:

@@ -22,13 +22,7 @@ def _axis(axis: int, tensor: Tensor, name: str) -> int:
 
 def transpose(table: Table, where: Choice, axes: Shape | None) -> Table:
     result = {}
-    names = chosen(table, where)
-    if not names and where is not None and not isinstance(where, frozenset):
-        # On square weights nothing else would show the mistake.
-        raise ValueError(
-            f"The pattern {quoted(where.pattern)} matches no name, so nothing would be transposed."
-        )
-    for name in names:
+    for name in chosen(table, where):
         tensor = readable(table[name].tensor)
         natural = list(range(len(tensor.shape)))
         order = natural[::-1] if axes is None else [_axis(axis, tensor, name) for axis in axes]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from tensorkeep.errors import advice, listed, warn
+from tensorkeep.errors import advice, quoted, warn
 from tensorkeep.format import dtypes
 from tensorkeep.format.dtypes import Array, DType, Shape, Spec
 from tensorkeep.produced import MapFunction, Produced, checked_shape
@@ -33,14 +33,23 @@ def cast(
     table: Table, floats: DType | None, ints: DType | None, where: Choice, saturate: bool
 ) -> Table:
     result = {}
+    of_quantized = signs.scales_and_codes(table)
     for name in chosen(table, where):
         tensor = table[name].tensor
         own = tensor.spec.element
         target = {"float": floats, "int": ints}.get(own.family)
+        if target is None or target is own:
+            continue
         # Such small floats are quantized, and mean little without their scales.
-        quantized = own.family == "float" and own.bits <= 8 and where is None
-        if target and target is not own and not quantized:
-            result[name] = rounding.cast(tensor, target, name, saturate)
+        is_small = own.family == "float" and own.bits <= 8
+        if where is None and (is_small or name in of_quantized):
+            continue
+        if name in of_quantized and (own.family == "int" or target.bits <= own.bits):
+            raise ValueError(
+                f"Tensor {quoted(name)} belongs to a quantised weight, all of whose values a cast "
+                f"to {target.name} would change. Leave it out of where=. Or else: {signs.way_out()}"
+            )
+        result[name] = rounding.cast(tensor, target, name, saturate)
     return changed(table, result)
 
 
@@ -49,14 +58,6 @@ def warn_of_quantization(before: Table, after: Table, floats: DType | None) -> N
         warn(
             f"A cast to {floats.name} only rounds each value, and does not quantise: it makes no "
             "scales, so small weights become 0, and loaders get no quantization_config."
-        )
-    scales = [
-        n for n in signs.companions(before) if before[n].tensor.dtype != after[n].tensor.dtype
-    ]
-    if scales:
-        warn(
-            f"These weights are quantised, and the cast changes their scales, such as "
-            f"{listed(scales, 2)}, and not the weights themselves. {signs.way_out()}"
         )
 
 

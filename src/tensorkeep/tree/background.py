@@ -17,10 +17,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.checkpoint import delivery_of
-from tensorkeep.errors import add_note, warn
+from tensorkeep.errors import add_note
 from tensorkeep.format.dtypes import Array
+from tensorkeep.storage.location import Location
 from tensorkeep.threads import ProcessLock
 from tensorkeep.tree import snapshot
+from tensorkeep.tree.exiting import FailureAtExit
 from tensorkeep.tree.taking import taken_apart
 from tensorkeep.write.plan import plan
 from tensorkeep.write.prepared import Prepared, Ranks
@@ -33,25 +35,32 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.05
 
 
-class _Failures(list[BaseException]):
-    """Failures that have not been raised yet. A running save keeps this alive, not its saver."""
+class _Future(Future[SaveResult]):
+    """A save's future. If the save fails and nobody finds out, the exit status says so."""
 
-    def __del__(self) -> None:
-        for failure in self:
-            warn(
-                f"A background save failed, and nothing waited for it: {failure!r}. Call "
-                "wait(), or use the BackgroundSaver in a with block.",
-                RuntimeWarning,
-            )
+    error: BaseException  # of a failure, from before the future is done
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.unseen = FailureAtExit()
+
+    def result(self, timeout: float | None = None) -> SaveResult:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.unseen.cancel()
+        return error
 
 
 class _Save:
     """One accepted save. It runs once: on a thread of its own, or else in whoever waits for it."""
 
     def __init__(
-        self, work: Callable[[], SaveResult], after: list[_Save], failures: list[BaseException]
+        self, work: Callable[[], SaveResult], after: list[_Save], failures: list[_Future]
     ) -> None:
-        self.future: Future[SaveResult] = Future()
+        self.future = _Future()
         self._ended: list[object] = []
         self.process = os.getpid()
         self.thread: threading.Thread | None = None
@@ -88,7 +97,12 @@ class _Save:
                 self._after.pop().wait()
             result = work()
         except BaseException as error:
-            self._failures.append(error)
+            self.future.error = error
+            self.future.unseen.arm(
+                f"A background save failed, and nothing waited for it: {error!r}. Call wait(), or "
+                "save inside a with block."
+            )
+            self._failures.append(self.future)
             self.future.set_exception(error)
         else:
             self.future.set_result(result)
@@ -134,7 +148,8 @@ class BackgroundSaver:
     Exception
         A failed save's error, from the next call, from `wait` or at the end of the block. The next
         call still starts its own save, unless that goes to a file object, and a note on the error
-        says which.
+        says which. If the program ends, and neither that nor the future has told it of a failure,
+        the error is printed and the exit status is 120.
 
     Examples
     --------
@@ -149,7 +164,7 @@ class BackgroundSaver:
     def __init__(self) -> None:
         self._spare: list[Array] = []  # memory that a finished save has given back
         self._saves: list[_Save] = []  # those that may still have a thread, oldest first
-        self._failures = _Failures()
+        self._failures: list[_Future] = []  # those that no call has raised yet
         self._lock = ProcessLock()
         self._groups: dict[Any, Any] = {}  # for each of the caller's, one with its own connections
 
@@ -177,13 +192,14 @@ class BackgroundSaver:
         TypeError, ValueError
             At once, if a value or an option is wrong.
         """
-        save_options["threads"] = save_options.get("threads") or delivery_of(tensors).threads
+        if save_options.get("threads") is None:
+            save_options["threads"] = delivery_of(tensors).threads
         return self._submit(lambda: tensors, dest, save_options)
 
     def _submit(
         self,
         make: Callable[[], Any],
-        dest: Destination,
+        dest: Destination | Location,
         options: SaveOptions,
         write: Callable[[Prepared, Ranks], SaveResult] = lambda prepared, _: prepared.write(),
     ) -> Future[SaveResult]:
@@ -213,7 +229,7 @@ class BackgroundSaver:
         return own.future
 
     def _prepared(
-        self, make: Callable[[], Any], dest: Destination, options: SaveOptions
+        self, make: Callable[[], Any], dest: Destination | Location, options: SaveOptions
     ) -> tuple[Ranks, Prepared]:
         group = options.get("group")
         if group is None:
@@ -276,9 +292,10 @@ class BackgroundSaver:
             failure = self._failures.pop(0) if self._failures else None
         if failure is None:
             return
+        failure.unseen.cancel()
         if note:
-            add_note(failure, f"This is the failure of an earlier background save. {note}")
-        raise failure
+            add_note(failure.error, f"This is the failure of an earlier background save. {note}")
+        raise failure.error
 
     def __enter__(self) -> BackgroundSaver:
         return self

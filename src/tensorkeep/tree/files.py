@@ -7,11 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from tensorkeep.checkpoint import contents_of, delivery_of
+from tensorkeep.checkpoint import contents_of, delivery_of, load_all
 from tensorkeep.errors import quoted
 from tensorkeep.format import skeleton
 from tensorkeep.read.opener import Openable, OpenOptions, open
-from tensorkeep.tensor.nesting import warn_of_lost
+from tensorkeep.tensor.nesting import warn_of_left_out
 from tensorkeep.tensor.transfer import Progress
 from tensorkeep.tree import generators
 from tensorkeep.tree.flat import unflatten
@@ -104,11 +104,10 @@ def load_tree(
     contents, delivery = contents_of(checkpoint), delivery_of(checkpoint)
     nesting = contents.nesting
     if nesting is None or (nesting.is_transformed and not nesting.record):
-        warn_of_lost(nesting.left_out() if nesting else ())
-        return unflatten(delivery.load(contents.table, progress))
-    warn_of_lost(nesting.lost)
+        warn_of_left_out(nesting.left_out() if nesting else ())
+        return unflatten(load_all(checkpoint, progress))
     shape = nesting.skeleton()
-    unplaced = delivery.load(contents.table, progress)
+    unplaced = load_all(checkpoint, progress)
     tensors = dict(unplaced)
 
     def tensor(slot: skeleton.Slot) -> Any:

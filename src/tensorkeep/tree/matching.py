@@ -19,7 +19,6 @@ from tensorkeep.read.pytorch.objects import Placeholder
 from tensorkeep.tensor import loading
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.contents import Contents
-from tensorkeep.tensor.nesting import warn_of_lost
 from tensorkeep.tensor.rounding import cast
 from tensorkeep.tensor.stored import InMemory
 from tensorkeep.tree import generators
@@ -124,7 +123,6 @@ class Matcher:
             nesting and (nesting.record or nesting.is_whole) and not nesting.is_transformed
         )
         self._nesting = nesting
-        self._unlisted = contents.unlisted
         self._unfilled: list[str] = []  # plain leaves that keep the template's value unreported
         self._needs_values = self._offers_values or needs_every_value
 
@@ -197,8 +195,6 @@ class Matcher:
     def unused(self) -> list[str]:
         """The names that nothing has wanted so far."""
         tensors = [name for name in self.table if name not in self._seen]
-        if self._unlisted:
-            tensors = [n for n in tensors if self.table[n].source_name not in self._unlisted]
         return tensors + [
             name
             for name, node in (self.values.items() if self._offers_values else ())
@@ -210,7 +206,6 @@ class Matcher:
     def finish(self) -> RestoreReport:
         self.report.unused.extend(self.unused())
         if self._nesting and self.is_transformed:
-            warn_of_lost(self._nesting.lost)
             spare = self._unfilled and [
                 name for name in self._nesting.plain_values() if name not in self._seen
             ]

@@ -13,10 +13,11 @@ from tensorkeep.checkpoint import Checkpoint, contents_of, delivery_of
 from tensorkeep.errors import RestoreError, listed, quoted, warn
 from tensorkeep.format import skeleton
 from tensorkeep.read.opener import Openable, SourceOptions, open
+from tensorkeep.storage.location import Location
 from tensorkeep.tensor.base import Tensor
+from tensorkeep.tensor.equality import are_equal
 from tensorkeep.tensor.transfer import Progress
 from tensorkeep.threads import capped
-from tensorkeep.tools.diff import are_equal
 from tensorkeep.tree import generators, identities, modules, optimizers, per_rank, stateful
 from tensorkeep.tree.filling import Filling, can_be_filled
 from tensorkeep.tree.matching import Matcher, RestoreReport, identity, wants_tensor
@@ -81,7 +82,7 @@ def restore(
     -----
     Plain values count as missing or unused only if `save_tree` wrote the source, and it has not
     been transformed. After a transform they load where the template has them, and a warning names
-    those that do not fit. A tensor that a shard index does not list is never unused.
+    those that do not fit.
 
     Examples
     --------
@@ -195,11 +196,12 @@ class _Restoration:
         options: Any,
     ) -> None:
         if isinstance(tree, (str, os.PathLike, Checkpoint)) and not isinstance(
-            source, (str, os.PathLike, bytes, Checkpoint)
+            source, (str, os.PathLike, Location, bytes, Checkpoint)
         ):
-            warn(
+            raise TypeError(
                 f"The template is a {type(tree).__name__}, and the source a "
-                f"{type(source).__name__}. They may be swapped: the template comes first."
+                f"{type(source).__name__}. The template comes first. For one like a Checkpoint, "
+                "pass what tensorkeep.load gives."
             )
         checkpoint = open(source, **{"mode": "copy", **options})
         self._threads = delivery_of(checkpoint).threads

@@ -13,6 +13,7 @@ from tensorkeep.storage.source import Buffer
 from tensorkeep.tensor.table import FileData, Table
 from tensorkeep.tensor.transfer import check, required_checksums, transfer
 from tensorkeep.tensor.user_code import SharedResults, sharing
+from tensorkeep.tensor.watch import Watch
 from tensorkeep.threads import capped
 from tensorkeep.write.emit import IntoSink
 from tensorkeep.write.prepared import Prepared
@@ -32,7 +33,7 @@ def take(prepared: Prepared, spare: list[Array]) -> Array:
     if memory.size < size:
         del memory  # the old goes before the new comes
         memory = np.empty(size, np.uint8)
-    start, copies = 0, []
+    start, copies, watch = 0, [], Watch(tables)
     results = SharedResults([tensor for table in tables for tensor in table.objects()])
     with capped(prepared.settings.threads), sharing(results):
         for table in tables:
@@ -46,5 +47,6 @@ def take(prepared: Prepared, spare: list[Array]) -> Array:
             data = FileData(Buffer(part, "view"), 0)
             copies.append(Table.of_file(data, table.names, table.specs, offsets, False))
             start += stop
+    watch.check()
     prepared.hold(copies)
     return memory

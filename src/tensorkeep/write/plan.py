@@ -13,7 +13,7 @@ from tensorkeep.format.dtypes import Spec
 from tensorkeep.format.records import Alias
 from tensorkeep.storage.location import Location
 from tensorkeep.tensor.base import graph_of
-from tensorkeep.tensor.nesting import warn_of_lost
+from tensorkeep.tensor.nesting import warn_of_left_out
 from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.user_code import SharedResults
 from tensorkeep.write.aliasing import find_aliases
@@ -82,26 +82,28 @@ class SavePlan(NamedTuple):
 
 def plan(tensors: Any, settings: Settings) -> SavePlan:
     """Decide which tensors are stored, and where. Every bad value raises here."""
-    metadata = settings.metadata
+    metadata, checksums = settings.metadata, bool(settings.checksums)
     tree = tensors.record if type(tensors) is WithTree else None
     if is_checkpoint(tensors):
         contents = contents_of(tensors)
         metadata = contents.metadata if metadata is None else metadata
+        if settings.checksums is None:
+            checksums = contents.has_checksums
         if nesting := contents.nesting:
             tree = nesting.record
-            warn_of_lost(nesting.left_out())
+            warn_of_left_out(nesting.left_out())
     common = records.check_metadata(metadata) if metadata else {}
     table = take_in(tensors)
     aliases = find_aliases(table, settings.dedup)
-    if not common and (aliases or settings.checksums or tree) and holds_torch(table):
+    if not common and (aliases or checksums or tree) and holds_torch(table):
         common = dict(TORCH_METADATA)
     table = table.without(aliases)
     head = {**common, records.TREE: tree} if tree else common
     if settings.shard_size is None and not aliases:
-        return SavePlan([FilePlan(table, head or None, settings.checksums)], {})
+        return SavePlan([FilePlan(table, head or None, checksums)], {})
     first, *rest = cut_shards(table, settings.shard_size) if settings.shard_size else [table]
-    shards = [Shard(first, head, settings.checksums)]
-    return lay_out(shards + [Shard(part, common, settings.checksums) for part in rest], aliases)
+    shards = [Shard(first, head, checksums)]
+    return lay_out(shards + [Shard(part, common, checksums) for part in rest], aliases)
 
 
 def lay_out(shards: Sequence[Shard], aliases: dict[str, Alias]) -> SavePlan:

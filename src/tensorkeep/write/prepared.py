@@ -10,6 +10,7 @@ from tensorkeep.storage.location import Location
 from tensorkeep.storage.sinks import FileSink
 from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import Meter, Target, transfer
+from tensorkeep.tensor.watch import Watch
 from tensorkeep.write.emit import emit
 from tensorkeep.write.plan import FilePlan, SavePlan
 from tensorkeep.write.result import SaveResult
@@ -74,19 +75,25 @@ def write(
 ) -> SaveResult:
     """`before_commit` runs when all is written, just before it replaces the old checkpoint."""
     files, aliases = planned
+    watch = Watch([file.table for file in files])
+
+    def last_check() -> None:
+        watch.check()
+        before_commit()
+
     with threads.capped(settings.threads):
         if settings.executor is None and settings.shard_size is None:
             meter = Meter(settings.progress, files[0].size) if settings.progress else None
-            write_file(files[0], target, settings.durable, meter, before_commit)
+            write_file(files[0], target, settings.durable, meter, last_check)
             names = [str(target)] if isinstance(target, Location) else []
             return SaveResult(names, files[0].size, aliases)
         from tensorkeep.write import publishing, workers
 
         assert isinstance(target, Location)
 
-        def write_files(staged: list[Location], meter: Meter) -> None:
-            workers.write_files(files, settings, staged, meter)
-            before_commit()
+        def write_files(staged: list[Location], meter: Meter, durable: bool) -> None:
+            workers.write_files(files, settings._replace(durable=durable), staged, meter)
+            last_check()
 
         return SaveResult(*publishing.publish(files, target, settings, write_files), aliases)
 
@@ -94,15 +101,18 @@ def write(
 def write_file(
     file: FilePlan,
     target: Location | FileSink,
-    durable: bool = False,
+    durable: bool | None = None,
     meter: Meter | None = None,
     last_check: Callable[[], object] = lambda: None,
 ) -> None:
     """Write one file. `last_check` runs just before it replaces the old one, and may raise."""
     if isinstance(target, FileSink):
         emit(file, target, meter)
-        target.flush(durable)
+        last_check()
+        target.flush(bool(durable))
     else:
         target.check_can_replace()
+        if durable is None:
+            durable = target.is_on_disk()
         with target.replacing(durable, last_check) as sink:
             emit(file, sink, meter)

@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 
-from tensorkeep.errors import Error, FormatError, advice, listed, warn
+from tensorkeep.errors import advice, listed
 from tensorkeep.format import index
-from tensorkeep.read import safetensors
-from tensorkeep.read import shards as reading
-from tensorkeep.read.formats import Options, Probe
 from tensorkeep.storage.location import Location
 from tensorkeep.tensor.transfer import Meter
 from tensorkeep.write import shards
@@ -18,8 +15,8 @@ from tensorkeep.write.settings import Settings
 
 _DIFFUSERS = "diffusion_pytorch_model"
 
-# Writes the planned files under these temporary names.
-WriteFiles = Callable[[list[Location], Meter], None]
+# Writes the planned files under these temporary names, and syncs them if told to.
+WriteFiles = Callable[[list[Location], Meter, bool], None]
 
 
 def publish(
@@ -28,11 +25,12 @@ def publish(
     """Write the files, and put them in place. Returns their names and their total size."""
     durable, total = settings.durable, sum([file.size for file in files])
     if settings.shard_size is None:
+        durable = target.is_on_disk() if durable is None else durable
         staged = target.parent().child(shards.staged_prefix() + "file.safetensors")
         target.check_can_replace()
         try:
             staged.stage(target)
-            write_files([staged], Meter(settings.progress, total))
+            write_files([staged], Meter(settings.progress, total), durable)
             staged.take_mode(target)
             staged.move(target, durable)
         except BaseException:
@@ -46,44 +44,32 @@ def publish(
     finals = naming.shards(len(files))
     homes = {name: final for file, final in zip(files, finals, strict=True) for name in file.table}
     fields = {"metadata": {"total_size": sum([file.data_size for file in files])}}
-    replacement = shards.Replacement(
-        target, finals, homes if files[1:] else None, fields, naming.index, naming.single, durable
-    )
-    total += len(replacement.index)
-    meter = Meter(settings.progress, total, len(replacement.index))
     target.make_folder()
     with target.locked():
         present = sorted(target.names())
         if settings.stem is None:
-            _warn_if_shadowed(target, present, naming)
-        if naming.index in present:
-            _warn_of_disputed(target, target.child(naming.index))
-        replacement.run(lambda staged: write_files(staged, meter))
+            _refuse_if_shadowed(target, present, naming)
+        is_durable = any(map(naming.owns, present)) if durable is None else durable
+        replacement = shards.Replacement(
+            target,
+            finals,
+            homes if files[1:] else None,
+            fields,
+            naming.index,
+            naming.single,
+            is_durable,
+        )
+        total += len(replacement.index)
+        meter = Meter(settings.progress, total, len(replacement.index))
+        replacement.run(lambda staged: write_files(staged, meter, is_durable))
     return [str(target.child(name)) for name in replacement.names], total
 
 
-def _warn_if_shadowed(folder: Location, present: list[str], naming: index.Naming) -> None:
+def _refuse_if_shadowed(folder: Location, present: list[str], naming: index.Naming) -> None:
     if theirs := [name for name in present if name.startswith(_DIFFUSERS)]:
         option = advice("stem=", "--stem ")
-        warn(
-            f"{folder.label} holds {listed(theirs, 3)}, which diffusers will go on reading. Pass "
+        raise ValueError(
+            f"{folder.label} holds {listed(theirs, 3)}, which diffusers would go on reading. Pass "
             f"{option}{_DIFFUSERS!r} to replace those weights, or {option}{naming.stem!r} to save "
             "beside them."
         )
-
-
-def _warn_of_disputed(folder: Location, old_index: Location) -> None:
-    """No load gives a tensor that two shards hold unlisted, so no save can have carried it over."""
-    try:
-        listing = reading.listing_of(old_index.open("copy", keep_open=False))
-        tables = reading.open_each(
-            folder,
-            list(listing),
-            Options("copy"),
-            lambda source, _: safetensors.read_stored(Probe(source), False)[0],
-            FormatError,
-        )
-    except (Error, OSError):
-        return  # a damaged checkpoint can be saved over
-    if disputed := reading.without_stale(tables, listing, False, "")[2]:
-        warn(f"{reading.dispute(disputed, old_index.label)} This save deletes them.")

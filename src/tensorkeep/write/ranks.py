@@ -23,6 +23,7 @@ from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.table import Table
 from tensorkeep.tensor.transfer import Meter
 from tensorkeep.tensor.user_code import sharing
+from tensorkeep.tensor.watch import Watch
 from tensorkeep.transform.choice import changed
 from tensorkeep.write import agreement
 from tensorkeep.write.groups import Group
@@ -38,7 +39,7 @@ _MOST_WRITERS = 16  # in one round, a rank may send a chunk to each
 
 
 def prepare(
-    make: Callable[[], Any], dest: Destination, options: SaveOptions, group: Group
+    make: Callable[[], Any], dest: Destination | Location, options: SaveOptions, group: Group
 ) -> Prepared:
     rounds, own, state = Rounds(group), dict[str, Tensor](), list[Any]()
 
@@ -136,6 +137,7 @@ class _ByRanks(Prepared):
 
     def write(self) -> SaveResult:
         group, rounds, (files, aliases) = self._group, self._rounds, self.plan
+        self._watch = Watch(self.held())
         with threads.capped(self.settings.threads):
             agreement.check_tensors(group.share(lambda: agreement.summary(files, rounds.numbers)))
             held = group.share(lambda: [source.held() for source in rounds.sources])
@@ -147,17 +149,22 @@ class _ByRanks(Prepared):
 
     def _commit(self) -> tuple[list[str], int] | None:
         if self._group.rank:
-            self._write_share(None)
+            self._write_share(None, False)
             return None
         settings = self.settings._replace(progress=None)
-        return publish(self.plan.files, self.target, settings, lambda s, _: self._write_share(s))
+        return publish(
+            self.plan.files,
+            self.target,
+            settings,
+            lambda staged, _, durable: self._write_share(staged, durable),
+        )
 
-    def _write_share(self, staged: Any) -> None:
-        """Write this rank's files, under the temporary names that rank 0 passes."""
+    def _write_share(self, staged: Any, durable: bool) -> None:
+        """Write this rank's files. Only rank 0's temporary names and `durable` count."""
         group, files, settings = self._group, self.plan.files, self.settings
         # Files that wait on rank 0's own disk for one commit are out of the others' reach.
         is_shared = staged and type(staged[0]) is type(self.target)
-        staged, is_shared = group.share(lambda: (staged, is_shared))[0]
+        staged, is_shared, durable = group.share(lambda: (staged, is_shared, durable))[0]
         writers = min(group.size, _MOST_WRITERS) if is_shared else 1
         own = range(group.rank, len(files), writers) if group.rank < writers else range(0)
         meter = Meter(settings.progress, sum([files[i].size for i in own]))
@@ -167,13 +174,14 @@ class _ByRanks(Prepared):
             for i, file in enumerate(files):
                 table, rows = file.table, agreement.function_rows(file)
                 if i in own:
-                    found = write_staged(file, staged[i], settings.durable, meter, bool(rows))
+                    found = write_staged(file, staged[i], durable, meter, bool(rows))
                     made.update({table.names[row]: found[row] for row in rows})
                 else:
                     with sharing(file.results):
                         made.update(digests(table.take(rows)))
 
         group.share(lambda: self._rounds.serve_after(write))
+        group.share(self._watch.check)
         agreement.check_tensors(group.share(lambda: (made, "")))
         if not group.rank and writers > 1:
             check_arrived(files, staged, "ranks")

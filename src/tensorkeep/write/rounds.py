@@ -63,7 +63,9 @@ class Distributed(Source):
             FRAMEWORK.describe(value, name),
             FRAMEWORK.download(piece, name) if holds else None,
             (tuple([part.start for part in region.ranges]), region.shape),
-            any(placement.is_replicate() for placement in value.placements),
+            # Ranks outside a small mesh, such as other pipeline stages, may hold this name too.
+            any(placement.is_replicate() for placement in value.placements)
+            or value.device_mesh.size() < rounds.ranks,
         )
 
     def held(self) -> tuple[pieces.Box, str] | None:
@@ -83,7 +85,8 @@ class Distributed(Source):
                     raise ValueError(
                         f"Ranks {ranks[0]} and {rank} hold different values for their replicas of "
                         f"tensor {quoted(self.label)}, and only one would be saved. Broadcast it "
-                        "first, or shard what is each rank's own."
+                        "first, or shard what is each rank's own. On meshes that share no rank, "
+                        "such as those of pipeline stages, give it a name of its own on each."
                     )
         if problem := pieces.tiling_problem(self.spec.shape, list(holders)):
             raise ValueError(
@@ -112,6 +115,7 @@ class Rounds:
     def __init__(self, group: Group) -> None:
         self.sources: list[Distributed] = []
         self.numbers: dict[Tensor, int] = {}  # of the source behind each tensor
+        self.ranks = group.size
         self._group = group
         self._failure: BaseException | None = None  # of serving another rank
 

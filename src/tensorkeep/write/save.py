@@ -9,6 +9,7 @@ from tensorkeep import threads as threading
 from tensorkeep.checkpoint import delivery_of
 from tensorkeep.storage.sinks import BytesSink
 from tensorkeep.tensor.transfer import Progress
+from tensorkeep.tensor.watch import Watch
 from tensorkeep.write.aliasing import Dedup
 from tensorkeep.write.emit import emit
 from tensorkeep.write.plan import FilePlan, plan
@@ -29,8 +30,8 @@ def save(
     metadata: Mapping[str, str] | None = None,
     dedup: Dedup = "tied",
     max_shard_size: int | str | None = None,
-    checksums: bool = False,
-    durable: bool = False,
+    checksums: bool | None = None,
+    durable: bool | None = None,
     progress: Progress | None = None,
     executor: Executor | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -62,12 +63,12 @@ def save(
     max_shard_size : int or str, optional
         The most bytes of tensor data in one file, such as 1000000, "5GB" or "2GiB". A larger tensor
         gets a file of its own.
-    checksums : bool
-        Record a SHA-256 of each tensor, and of the ties and plain values. The source's own
-        checksums are checked on the way.
-    durable : bool
-        Sync the files and their folder before returning. Only this protects against a loss of power
-        soon after the save.
+    checksums : bool, optional
+        Whether to record a SHA-256 of each tensor, and of the ties and plain values. By default
+        they are recorded if `tensors` is a Checkpoint of a file that has them.
+    durable : bool, optional
+        Whether to sync the files and their folder before returning. Only that protects against a
+        loss of power soon after the save. By default a save syncs if it replaces something.
     progress : callable, optional
         Called with `(done_bytes, total_bytes)`, in the calling thread.
     executor : concurrent.futures.Executor, optional
@@ -76,8 +77,8 @@ def save(
         Passed to fsspec for a URL.
     stem, variant : str, optional
         Which checkpoint of the folder to replace, as in `stem.variant.safetensors`. The default
-        stem is "model". That warns beside `diffusion_pytorch_model` weights, which diffusers would
-        go on reading.
+        stem is "model". Beside `diffusion_pytorch_model` weights, which diffusers would go on
+        reading, you must pass a stem.
     group : torch.distributed.ProcessGroup, optional
         All its ranks make this call, with the same destination. Values may be DTensors, and all
         other values must be equal on every rank. If one rank fails, all raise, and the old
@@ -95,7 +96,10 @@ def save(
     TypeError, ValueError
         If a name, a value or an option is wrong. Nothing has been written then.
     ChecksumError
-        With `checksums`, if the source is damaged.
+        If the source fails its own checksums.
+    Error
+        If a torch tensor was changed while it was being saved, or another writer changed the same
+        folder of a store.
     OSError
         If writing fails.
 
@@ -145,7 +149,7 @@ def dumps(
     *,
     metadata: Mapping[str, str] | None = None,
     dedup: Dedup = "tied",
-    checksums: bool = False,
+    checksums: bool | None = None,
     threads: int | None = None,
 ) -> bytes:
     """Return the bytes of the file that `save` would write.
@@ -172,7 +176,9 @@ def dumps(
     >>> len(tk.dumps({"w": np.zeros(2, "float32")}))
     72
     """
-    is_plain = metadata is None and dedup == "tied" and not checksums  # worth 5% of a small save
+    is_plain = (
+        metadata is None and dedup == "tied" and checksums is None
+    )  # worth 5% of a small save
     settings = (
         _PLAIN if is_plain else settings_of(metadata=metadata, dedup=dedup, checksums=checksums)
     )
@@ -185,6 +191,7 @@ def dumps(
 
 
 def to_bytes(file: FilePlan) -> bytes:
-    sink = BytesSink(file.size)
+    sink, watch = BytesSink(file.size), Watch([file.table])
     emit(file, sink)
+    watch.check()
     return sink.result()

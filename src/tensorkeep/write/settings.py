@@ -39,8 +39,8 @@ class SaveOptions(TypedDict, total=False):
     metadata: Mapping[str, str] | None
     dedup: Dedup
     max_shard_size: int | str | None
-    checksums: bool
-    durable: bool
+    checksums: bool | None
+    durable: bool | None
     progress: Progress | None
     executor: Executor | None
     storage_options: Mapping[str, Any] | None
@@ -56,8 +56,8 @@ class Settings(NamedTuple):
     metadata: dict[str, str] | None = None
     dedup: Dedup = "tied"
     shard_size: int | None = None  # None for one file; otherwise the destination is a folder
-    checksums: bool = False
-    durable: bool = False
+    checksums: bool | None = None  # None keeps them if a source has them
+    durable: bool | None = None  # None syncs if the save replaces something
     progress: Progress | None = None
     executor: Executor | None = None
     stem: str | None = None
@@ -70,8 +70,8 @@ def settings_of(
     metadata: Mapping[str, str] | None = None,
     dedup: Dedup = "tied",
     max_shard_size: int | str | None = None,
-    checksums: bool = False,
-    durable: bool = False,
+    checksums: bool | None = None,
+    durable: bool | None = None,
     progress: Progress | None = None,
     executor: Executor | None = None,
     stem: str | None = None,
@@ -101,7 +101,7 @@ def checked(dest: Any, options: Mapping[str, Any]) -> tuple[Location | FileSink,
     settings = settings_of(**own)
     if settings.executor is not None and group is not None:
         raise ValueError("With group=, the ranks write the files. Pass no executor.")
-    if isinstance(dest, (str, os.PathLike)):
+    if isinstance(dest, (str, os.PathLike, Location)):
         target = locate(dest, storage_options)
         if settings.shard_size is not None and target.name.endswith(".safetensors"):
             warn(

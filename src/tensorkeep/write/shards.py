@@ -9,7 +9,12 @@
 5. Remove the staged names, the old shards and the journal.
 
 Where there is no old checkpoint and a move would copy, shards go straight to their final names.
-Writers take turns, by the folder's lock. Readers notice a replaced index and start again.
+Readers notice a replaced index and start again.
+
+Writers take turns, by the folder's lock. A store has none, and cannot tell a killed writer from a
+slow one. So there a writer begins with its journal, and deletes any other's. Before it publishes or
+deletes anything, it checks that its own is still there, and that the old checkpoint is the one that
+it first saw. Of two that overlap, one or both raise, and the folder keeps one whole checkpoint.
 """
 
 from __future__ import annotations
@@ -27,11 +32,10 @@ from tensorkeep.read.folder import is_index
 from tensorkeep.read.shards import listing_of
 from tensorkeep.storage import atomic
 from tensorkeep.storage.local import LocalPath
-from tensorkeep.storage.location import Location, Support
+from tensorkeep.storage.location import Location, Support, overtaken
+from tensorkeep.storage.source import Source
 
-_STAGED = re.compile(r"\.tensorkeep-[0-9a-f]{16}-(.+)")
 _TEMPORARY = re.compile(r"\.tensorkeep-([0-9a-f]{16}\.tmp|[0-9a-f]{8}\.new)")
-_JOURNAL = "journal.json"
 
 WriteFiles = Callable[[list[Location]], None]
 
@@ -71,10 +75,11 @@ class Replacement:
         self._durable = durable
         self._prefix = staged_prefix()
         self._staged = [self._prefix + name.replace("/", "-") for name in finals]
-        self._journal = (
-            _JOURNAL if index_name == index.Naming().index else f"{index_name}.{_JOURNAL}"
-        )
+        self._journal = self._prefix + index.journal_of(index_name)
         self._journaled = False
+        self._has_taken_over = False  # whether its journal stands for another save's too
+        self._heads: dict[str, Source] = {}  # on a store: the old checkpoint, as it was first seen
+        self._is_committing = False
         self._only_copy = False  # whether the staged files are all that is left
         self._protected: set[str] = set()
         self.index = b"" if homes is None else index.encode(homes, index_fields)
@@ -84,17 +89,11 @@ class Replacement:
         at = self._folder.child
         present = set(self._folder.names())
         heads = present & {self._single, self._index_name}
+        if not self._folder.has_locks:
+            self._heads = {name: at(name).open("copy") for name in heads}
         old = self._named_by([self._index_name] if self._index_name in present else [])
-        journals = [name for name in present if _unstaged(name) == self._journal]
-        # The files of the folder's other checkpoints, even those that a killed save left live.
-        self._protected = self._named_by(
-            name
-            for name in present
-            if is_index(name) and name != self._index_name and name[0] != "."
-        )
-        self._protected |= {
-            name for name in present if _unstaged(name).endswith(_JOURNAL) and name not in journals
-        }
+        journals = self._other_journals(present)
+        self._protected = self._of_other_checkpoints(present)
         needed = {*self.names, *(self._homes or {}).values()}
         leftovers = (old | self._named_by(journals)) & present - self._protected - needed
         if self._folder.commits_at_once():
@@ -103,14 +102,15 @@ class Replacement:
         doomed = heads | leftovers | present.intersection(self._finals)
         self._check_can_replace(doomed)
         try:
-            # A killed save's shards may be what fills the disk.
-            if heads:
+            if not self._folder.has_locks:
+                self._take_over(journals, leftovers)
+            elif heads:  # a killed save's shards may be what fills the disk
                 self._clear(name for name in present - old if name.endswith(".safetensors"))
             support = at(self._prefix + "probe").support()
             is_new = not heads and present.isdisjoint(self._finals)
             if not is_new and not support.replaces:
-                raise atomic.cannot_overwrite(str(self._folder))
-            at_once = self.index or self._folder.publishes_whole
+                raise atomic.cannot_overwrite(self._folder.label)
+            at_once = self._folder.publishes_whole or (self.index and self._folder.has_locks)
             if is_new and at_once and not support.renames_freely:
                 self._staged = self._finals
                 self._write_journal(leftovers)
@@ -119,14 +119,60 @@ class Replacement:
             )
             self._check_can_replace(doomed)
             self._write_journal(leftovers)
+            self._check_heads()
+            self._is_committing = True
             self._commit(present, support)
         except BaseException:
             with suppress(Exception):
                 self._roll_back(present, old)
             raise
-        self._remove(leftovers)
-        self._clear(set(self._folder.names()) - needed)
+        now = set(self._folder.names())
+        if self._journal in now:  # or else a later writer has taken over, and will do this
+            self._remove(leftovers)
+            self._clear({n for n in now - needed if n in present or n.startswith(self._prefix)})
         self._settle()
+
+    def _other_journals(self, names: Iterable[str]) -> set[str]:
+        kind = index.unstaged(self._journal)
+        return {name for name in names if index.unstaged(name) == kind} - {self._journal}
+
+    def _of_other_checkpoints(self, present: set[str]) -> set[str]:
+        """The files that belong to another stem, even those that a killed save left live."""
+        indexes = [n for n in present if is_index(n) and n != self._index_name and n[0] != "."]
+        journals = {name for name in present if index.unstaged(name).endswith(index.JOURNAL)}
+        journals -= self._other_journals(present)
+        files = self._named_by(indexes) | journals
+        if not self._folder.has_locks:  # their writers may be at work
+            prefixes = tuple([name[: len(self._prefix)] for name in journals])
+            files |= {name for name in present if name.startswith(prefixes)}
+        return files
+
+    def _take_over(self, journals: set[str], leftovers: set[str]) -> None:
+        """Write the journal before looking again, so that of two writers one sees the other."""
+        self._write_journal(leftovers)
+        if not journals.issuperset(self._other_journals(self._folder.names())):
+            raise overtaken(self._folder.label)
+        self._has_taken_over = bool(journals)
+        self._remove(journals)
+
+    def _check_turn(self) -> None:
+        if not self._folder.has_locks and self._journal not in self._folder.names():
+            raise overtaken(self._folder.label)
+
+    def _check_heads(self) -> None:
+        """On a store, raise unless the old checkpoint is still the one that was first seen."""
+        if self._folder.has_locks:
+            return
+        now = set(self._folder.names())
+        heads = now & {self._single, self._index_name}
+        if self._staged == self._finals:
+            heads -= set(self._finals)  # this save's own
+        is_same = heads == self._heads.keys() and all(h.is_current() for h in self._heads.values())
+        if not is_same or (self._journaled and self._journal not in now):
+            raise overtaken(self._folder.label)
+
+    def _only_if(self, name: str, old: Source | None) -> Location:
+        return self._folder.child(name).only_if(old, self._folder.child(self._journal))
 
     def _check_can_replace(self, names: set[str]) -> None:
         for name in sorted(names) if isinstance(self._folder, LocalPath) else ():
@@ -134,7 +180,7 @@ class Replacement:
 
     def _write_staged(self, write_files: WriteFiles, present: set[str], model: str | None) -> None:
         at = self._folder.child
-        staged = list(map(at, self._staged))
+        staged = [self._only_if(n, None) if n in self._finals else at(n) for n in self._staged]
         for location, final in zip(staged, self._finals, strict=True):
             location.stage(at(final))
         write_files(staged)
@@ -144,7 +190,7 @@ class Replacement:
     def _write_journal(self, leftovers: set[str]) -> None:
         if not self._journaled:
             doomed = {name: name for name in leftovers.union(self._finals)}
-            self._publish(self._prefix + self._journal, index.encode(doomed, {}))
+            self._publish(self._folder.child(self._journal), index.encode(doomed, {}))
             self._journaled = True
 
     def _commit_at_once(self, write_files: WriteFiles, removed: list[str]) -> None:
@@ -159,6 +205,7 @@ class Replacement:
             if self.index:
                 with open(files[self._index_name], "wb") as file:
                     file.write(self.index)
+            self._check_heads()
             self._folder.commit(files, removed)
 
     def _commit(self, present: set[str], support: Support) -> None:
@@ -166,10 +213,14 @@ class Replacement:
         finals = dict(zip(self._staged, self._finals, strict=True))
         moves = [staged for staged, final in finals.items() if staged != final]
 
+        head = self._only_if(self._index_name, self._heads.get(self._index_name))
+
         def move(staged: str) -> None:
+            self._check_turn()
             at(staged).move(at(finals[staged]), self._durable)
 
         def link(staged: str) -> None:
+            self._check_turn()
             at(finals[staged]).remove()
             at(staged).link(at(finals[staged]))
 
@@ -181,7 +232,9 @@ class Replacement:
         if self._index_name in present and support.links:
             staged_of = dict(zip(self._finals, self._staged, strict=True))
             interim = {name: staged_of.get(file, file) for name, file in self._homes.items()}
-            self._publish(self._index_name, index.encode(interim, self._index_fields))
+            self._publish(head, index.encode(interim, self._index_fields))
+            if not self._folder.has_locks:
+                head = self._only_if(self._index_name, at(self._index_name).open("copy"))
             self._drop_single(present)
             self._settle()
             self._for_each(link, moves)
@@ -190,10 +243,11 @@ class Replacement:
                 # With no index, a crash gives an error and never a mix of old and new.
                 self._only_copy = self._single not in present
                 at(self._index_name).remove()
+                head = self._only_if(self._index_name, None)
                 self._settle()
             self._for_each(move, moves)
         self._settle()
-        self._publish(self._index_name, self.index)
+        self._publish(head, self.index)
         self._drop_single(present)
 
     def _drop_single(self, present: set[str]) -> None:
@@ -211,8 +265,8 @@ class Replacement:
         if self._durable:
             self._folder.sync()
 
-    def _publish(self, name: str, data: bytes) -> None:
-        with self._folder.child(name).replacing(self._durable) as sink:
+    def _publish(self, file: Location, data: bytes) -> None:
+        with file.replacing(self._durable) as sink:
             sink.reserve(len(data))
             sink.write(0, [data])
 
@@ -223,14 +277,16 @@ class Replacement:
             return
         live = self._named_by(present & {self._index_name})
         # Once the new checkpoint is live, the journal must stay for the old one's files.
-        committed = self._journaled and (live != old or not present.issuperset(self._staged))
+        committed = self._is_committing and (live != old or not present.issuperset(self._staged))
         had_files = any(not name.startswith(".") for name in before)
-        for name in present - live:
-            unused_shard = name in self._finals and name not in before and name != self._single
-            own = name.startswith(self._prefix) and not (
-                committed and had_files and self._staged != self._finals and name.endswith(_JOURNAL)
-            )
-            if own or unused_shard:
+        keeps_journal = self._has_taken_over or (
+            committed and had_files and self._staged != self._finals
+        )
+        doomed = {name for name in present if name.startswith(self._prefix)}
+        if self._folder.has_locks or self._journal in present:  # or they may be another writer's
+            doomed |= present.intersection(self._finals) - before - {self._single}
+        for name in sorted(doomed - live, key=lambda name: name == self._journal):
+            if name != self._journal or not keeps_journal:
                 self._folder.child(name).remove()
 
     def _named_by(self, indexes: Iterable[str]) -> set[str]:
@@ -243,13 +299,8 @@ class Replacement:
 
     def _clear(self, names: Iterable[str]) -> None:
         """Remove the temporary files among `names`, of this save or a killed one. Journals last."""
-        doomed = {n for n in names if _STAGED.fullmatch(n) or _TEMPORARY.fullmatch(n)}
+        doomed = {n for n in names if index.unstaged(n) or _TEMPORARY.fullmatch(n)}
         doomed -= self._protected
-        journals = {name for name in doomed if name.endswith(_JOURNAL)}
+        journals = {name for name in doomed if name.endswith(index.JOURNAL)}
         self._remove(doomed - journals)
         self._remove(journals)
-
-
-def _unstaged(name: str) -> str:
-    found = _STAGED.fullmatch(name)
-    return found[1] if found else ""

@@ -64,7 +64,7 @@ def check_arrived(files: Sequence[FilePlan], staged: Sequence[Location], writers
 def write_files(
     files: Sequence[FilePlan], settings: Settings, staged: Sequence[Location], meter: Meter | None
 ) -> None:
-    executor, durable = settings.executor, settings.durable
+    executor, durable = settings.executor, bool(settings.durable)
     if executor is None:
         needs = staged[0].needs if staged else 0
         for file in files:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from tensorkeep import threads as threading
-from tensorkeep.errors import add_note, quoted, warn
+from tensorkeep.errors import Error, add_note, quoted, warn
 from tensorkeep.format import limits
 from tensorkeep.format.dtypes import Spec
 from tensorkeep.storage import atomic
@@ -16,7 +16,6 @@ from tensorkeep.storage.files import PlainFile
 from tensorkeep.storage.local import LocalPath
 from tensorkeep.storage.location import Location
 from tensorkeep.storage.sinks import Descriptor, FileSink
-from tensorkeep.storage.source import CHUNK_BYTES
 from tensorkeep.tensor.base import Tensor
 from tensorkeep.tensor.derived import Tiled
 from tensorkeep.tensor.stored import Stored
@@ -37,8 +36,7 @@ class Writer:
     The header comes first in a file and needs every name. So the data waits in a spool file beside
     `dest`, or in the temporary folder for a URL or a stream, and twice the space is needed.
     `close`, or the end of a `with` block, writes what `save` would. If the block raises, nothing is
-    written. A Writer that is dropped unclosed warns. In a forked child it warns, and goes on as a
-    separate copy.
+    written. A Writer that is dropped unclosed warns. Only the process that made it may use it.
 
     Parameters
     ----------
@@ -70,14 +68,18 @@ class Writer:
         *,
         metadata: Mapping[str, str] | None = None,
         max_shard_size: int | str | None = None,
-        checksums: bool = False,
-        durable: bool = False,
+        checksums: bool | None = None,
+        durable: bool | None = None,
         storage_options: Mapping[str, Any] | None = None,
         stem: str | None = None,
         variant: str | None = None,
         threads: int | None = None,
     ) -> None:
-        options = {"metadata": metadata, "max_shard_size": max_shard_size, "checksums": checksums}
+        options: Any = {
+            "metadata": metadata,
+            "max_shard_size": max_shard_size,
+            "checksums": checksums,
+        }
         options |= {"storage_options": storage_options, "stem": stem, "variant": variant}
         self._target, self._settings = checked(
             dest, options | {"durable": durable, "threads": threads}
@@ -98,27 +100,17 @@ class Writer:
         self._has_torch = False
         self._result: SaveResult | None = None
         self._lock = threading.ProcessLock()
-        self._start_spool()
-
-    def _start_spool(self) -> None:
         import tempfile
 
         self._spool = tempfile.TemporaryFile(dir=self._folder, prefix=".tensorkeep-", buffering=0)  # noqa: SIM115
         self._process = os.getpid()
 
-    def _own_spool(self) -> None:
-        """A forked child goes on with a copy, since its parent still writes to the spool."""
+    def _check_process(self) -> None:
         if self._process != os.getpid():
-            warn(
-                "This Writer was made before a fork. What this process adds is not in the file "
-                "that any other closes. Send the tensors to one process, or give each a Writer.",
-                RuntimeWarning,
+            raise Error(
+                "This Writer was made before a fork, so what this process adds would not be in its "
+                "file. Send the tensors to the process that made it, or give each its own Writer."
             )
-            with self._spool as parents:
-                self._start_spool()
-                for start in range(0, self._end, CHUNK_BYTES):
-                    data = os.pread(parents.fileno(), min(CHUNK_BYTES, self._end - start), start)
-                    Descriptor(self._spool.fileno()).write(start, [data])
 
     def __del__(self) -> None:
         if self._spool is not None and not self._spool.closed:
@@ -126,8 +118,7 @@ class Writer:
             if self._process == os.getpid():
                 warn(
                     f"A Writer with {len(self._blocks):,} tensors was dropped unclosed, so nothing "
-                    "was saved. Call close(), or use it in a with block.",
-                    RuntimeWarning,
+                    "was saved. Call close(), or use it in a with block."
                 )
 
     @property
@@ -142,7 +133,7 @@ class Writer:
     def _check_name(self, name: str, is_new: bool) -> None:
         if self._spool.closed:
             raise ValueError("This Writer is closed. Add tensors inside its with block.")
-        self._own_spool()
+        self._check_process()
         check_names([name])
         if is_new and name in self._blocks:
             raise ValueError(f"The name {quoted(name)} has been added already.")
@@ -198,9 +189,8 @@ class Writer:
                 f"Tensor {quoted(name)} has rows of {Spec(last.element, last.shape[1:])}, and "
                 f"these are {Spec(spec.element, spec.shape[1:])}. Cast or reshape them first."
             )
-        header = (
-            0 if blocks else len(name) + _LEAST_ENTRY + self._settings.checksums * (len(name) + 70)
-        )
+        digest = len(name) + 70 if self._settings.checksums else 0
+        header = 0 if blocks else len(name) + _LEAST_ENTRY + digest
         if self._settings.shard_size is None and self._least_header + header > limits.HEADER_BYTES:
             raise ValueError(
                 f"With tensor {quoted(name)}, the header would be past the format's limit of "
@@ -250,7 +240,7 @@ class Writer:
         """
         with self._lock():
             if not self._spool.closed:
-                self._own_spool()
+                self._check_process()
                 try:
                     self._result = self._save()
                 except BaseException as error:

@@ -29,7 +29,7 @@ from tensorkeep.tensor.table import Entry, Table
 def read(probe: Probe, options: Options) -> Contents:
     source = probe.source
     if probe.members:
-        container = containers.read_zip(source, probe.members, options.verify)
+        container = containers.read_zip(source, probe.members, options.verify is not False)
     elif probe.container == "legacy":
         container = containers.read_legacy(source, options.strict)
     else:

@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+from azure.core import MatchConditions
 from fsspec.asyn import sync
 
-from tensorkeep.storage.remote.client import Info, described
+from tensorkeep.storage.remote.client import ABSENT, Info, described
 from tensorkeep.storage.remote.direct import Direct, knows
 from tensorkeep.storage.remote.ranged import Link
 from tensorkeep.storage.remote.uploads import Upload
@@ -65,16 +66,24 @@ class Azure(Direct):
                 errno.EIO, f"The store's copy has {copy.status}: {copy.status_description}"
             )
 
-    def writing(self, path: str) -> AbstractContextManager[Sink]:
-        return _Upload(self, path).running()
+    def writing(self, path: str, expected: Info | None) -> AbstractContextManager[Sink]:
+        return _Upload(self, path, expected).running()
 
 
 class _Upload(Upload):
     """Azure has no call that discards blocks. It drops them after a week."""
 
+    def _options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {"metadata": _FILE}
+        if self.expected == ABSENT:
+            options["match_condition"] = MatchConditions.IfMissing
+        elif self.expected and (tag := self.expected.version.get("tag")):
+            options |= {"etag": f'"{tag}"', "match_condition": MatchConditions.IfNotModified}
+        return options
+
     def put_whole(self, data: bytes) -> None:
         blob = _blob(self.fs, self.path)
-        sync(self.fs.loop, blob.upload_blob, data, overwrite=True, metadata=_FILE)
+        sync(self.fs.loop, blob.upload_blob, data, overwrite=True, **self._options())
 
     async def put_part(self, number: int, data: bytearray) -> str:
         name = uuid.uuid4().hex  # a blob's blocks need names of one length, and adlfs has this one
@@ -82,4 +91,4 @@ class _Upload(Upload):
         return name
 
     def complete(self, parts: list[Any]) -> None:
-        sync(self.fs.loop, _blob(self.fs, self.path).commit_block_list, parts, metadata=_FILE)
+        sync(self.fs.loop, _blob(self.fs, self.path).commit_block_list, parts, **self._options())

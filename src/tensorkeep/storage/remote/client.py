@@ -45,6 +45,9 @@ class Info(NamedTuple):
     head: bytes = b""  # the first bytes, if the look-up brought them along
 
 
+ABSENT = Info(None, {})  # what a write expects of a name that is free
+
+
 class ChangedError(Exception):
     """The store says that the file is no longer the version that was asked for."""
 
@@ -110,7 +113,8 @@ class Client:
     def open(self, path: str, info: Info) -> Any:
         return self.fs.open(path, "rb", cache_type="none")
 
-    def writing(self, path: str) -> AbstractContextManager[Sink]:
+    def writing(self, path: str, expected: Info | None) -> AbstractContextManager[Sink]:
+        """If the store has a conditional put, this fails unless `expected` is what it replaces."""
         return self.writing_in_turn(path)
 
     @contextmanager
@@ -292,8 +296,8 @@ class Cached(Client):
         return count, self._copies_whole
 
     @contextmanager
-    def writing(self, path: str) -> Iterator[Sink]:
-        with self._inner.writing(path) as sink:
+    def writing(self, path: str, expected: Info | None) -> Iterator[Sink]:
+        with self._inner.writing(path, expected) as sink:
             yield sink
         self._evict(path)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from tensorkeep.errors import Error
@@ -17,6 +16,7 @@ from tensorkeep.storage.remote import ranged
 from tensorkeep.storage.remote.client import ChangedError, Info, ObjectStore
 from tensorkeep.storage.remote.failures import StatusError, is_passing
 from tensorkeep.storage.remote.ranged import Link, Reader, Transport
+from tensorkeep.storage.remote.sockets import Sockets
 
 T = TypeVar("T")
 
@@ -66,13 +66,10 @@ class Direct(ObjectStore):
         self._doubts = 0
         self._reader: Reader | None = None
         if self.is_understood():
-            with suppress(ImportError):  # an installation from before the extra had urllib3
-                from tensorkeep.storage.remote.sockets import Sockets
-
-                client = weakref.proxy(self)
-                self._reader = self.reader_on(
-                    Sockets(self.uses_proxies, self.refuses_cookies, lambda: client.authorities())
-                )
+            client = weakref.proxy(self)
+            self._reader = self.reader_on(
+                Sockets(self.uses_proxies, self.refuses_cookies, lambda: client.authorities())
+            )
 
     def reader_on(self, transport: Transport) -> Reader:
         client = weakref.proxy(self)  # so that the connections close as soon as this is freed

@@ -82,7 +82,7 @@ def status_of(error: BaseException | None) -> int | None:
 
 
 def is_passing(status: int) -> bool:
-    return status in (408, 429) or status >= 500
+    return status in (408, 429) or (status >= 500 and status != 501)
 
 
 def _pause_after(error: Exception, least: float) -> float:

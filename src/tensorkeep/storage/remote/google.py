@@ -61,16 +61,16 @@ class Google(Direct):
         return place(awaited(self.fs.loop, work), out), True
 
     @contextmanager
-    def writing(self, path: str) -> Iterator[Sink]:
-        with ExitStack() as stack, _Upload(self, path, stack).running() as sink:
+    def writing(self, path: str, expected: Info | None) -> Iterator[Sink]:
+        with ExitStack() as stack, _Upload(self, path, expected, stack).running() as sink:
             yield sink
 
 
 class _Upload(Upload):
     """The XML API's multipart upload. Where that is refused, gcsfs sends one part at a time."""
 
-    def __init__(self, client: Google, path: str, stack: ExitStack) -> None:
-        super().__init__(client, path)
+    def __init__(self, client: Google, path: str, expected: Info | None, stack: ExitStack) -> None:
+        super().__init__(client, path, expected)
         bucket, key, _ = self.fs.split_path(path)
         self._url = f"{self.fs._location}/{bucket}/{quote(key)}"
         self._stack = stack
@@ -81,8 +81,14 @@ class _Upload(Upload):
         return False
 
     def put_whole(self, data: bytes) -> None:
-        with self._client.writing_in_turn(self.path) as sink:
-            sink.write(0, [data])
+        """Only this takes a condition: the multipart upload has none."""
+        generation = self.expected and self.expected.version.get("generation", "0")
+        self.fs.pipe_file(
+            self.path,
+            data,
+            chunksize=len(data) + 1,
+            if_generation_match=generation and int(generation),
+        )
 
     def begin(self) -> None:
         kind = {"Content-Type": "application/octet-stream"}

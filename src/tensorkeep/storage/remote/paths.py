@@ -5,7 +5,8 @@ from __future__ import annotations
 import errno
 import importlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -17,8 +18,9 @@ from tensorkeep.errors import UnsupportedError, printable, redacted
 from tensorkeep.format.dtypes import Array
 from tensorkeep.storage import atomic
 from tensorkeep.storage.local import LocalPath
-from tensorkeep.storage.location import Location, Support
+from tensorkeep.storage.location import Location, Support, overtaken
 from tensorkeep.storage.remote.client import (
+    ABSENT,
     HEAD_BYTES,
     Cached,
     ChangedError,
@@ -80,6 +82,10 @@ def locate_url(url: str, options: dict[str, Any]) -> Location:
 
 
 class RemotePath(Location):
+    has_locks = False
+    _expected: Info | None = None  # these two are set by `only_if`
+    _token: RemotePath | None = None
+
     def __init__(
         self, url: str, options: dict[str, Any], path: str, shown: str, clients: dict[int, Client]
     ) -> None:
@@ -92,7 +98,8 @@ class RemotePath(Location):
         self.publishes_whole = self.client.publishes_whole
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemotePath, (self._url, self._options, self.path, self._shown, {})
+        condition = {"_expected": self._expected, "_token": self._token}
+        return RemotePath, (self._url, self._options, self.path, self._shown, {}), condition
 
     def __str__(self) -> str:
         return self._shown
@@ -100,6 +107,10 @@ class RemotePath(Location):
     @property
     def label(self) -> str:
         return printable(redacted(self._shown))
+
+    @property
+    def name(self) -> str:
+        return self.path.partition("?")[0].rpartition("/")[2]
 
     @property
     def client(self) -> Client:
@@ -127,11 +138,16 @@ class RemotePath(Location):
     def _at(self, path: str) -> RemotePath:
         # The URL as the caller wrote it, with its chain and its host, where that can be done.
         old = self.path.strip("/")
-        before, found, after = self._shown.rpartition(old) if old else ("", "", "")
-        if found:
-            shown = before + path.strip("/") + after.removeprefix("/")
-        else:
-            shown = self.client.fs.unstrip_protocol(path)
+        # The path is in the first part of a chain that has one. Later parts may repeat its text.
+        parts = re.split(r"(::)(?=[\w+.-]+(?:://|::))", self._shown)
+        at = next(
+            i
+            for i, part in enumerate(parts)
+            if ("://" in part and old in part) or i == len(parts) - 1
+        )
+        before, found, after = parts[at].rpartition(old) if old else (parts[at], "/", "")
+        parts[at] = before + path.strip("/") + after.removeprefix("/")
+        shown = "".join(parts) if found else self.client.fs.unstrip_protocol(path)
         return RemotePath(self._url, self._options, path, shown, self._clients)
 
     def child(self, name: str) -> Location:
@@ -178,6 +194,20 @@ class RemotePath(Location):
             if client.has_folders:
                 client.fs.makedirs(self.path, exist_ok=True)
 
+    def only_if(self, old: Source | None, token: Location | None = None) -> Location:
+        assert isinstance(token, RemotePath | None)
+        location = self._at(self.path)
+        location._expected = old.info if isinstance(old, RemoteFile) else ABSENT
+        location._token = token
+        return location
+
+    def _check_token(self) -> None:
+        if self._token is not None:
+            try:
+                self._token.info(again=True)
+            except FileNotFoundError:
+                raise overtaken(self.parent().label) from None
+
     def check_can_replace(self) -> None:
         if self._is_folder():
             raise atomic.not_a_file(self.label)
@@ -196,6 +226,7 @@ class RemotePath(Location):
             with temporary.writing(durable) as sink:
                 yield sink
             last_check()
+            self._check_token()
             temporary.move(self, durable)
         except BaseException:
             with suppress(Exception):
@@ -207,8 +238,9 @@ class RemotePath(Location):
         # Only the store's own calls are translated, and not what the block raises.
         with ExitStack() as stack:
             with self.asking() as client:
-                sink = stack.enter_context(client.writing(self.path))
+                sink = stack.enter_context(client.writing(self.path, self._expected))
             yield _Asking(sink, self)
+            self._check_token()
             with self.asking():
                 stack.close()
 
@@ -224,6 +256,7 @@ class RemotePath(Location):
             client.move(self.path, to.path)
 
     def remove(self) -> None:
+        self._check_token()
         with suppress(FileNotFoundError), self.asking() as client:
             client.remove(self.path)
 
@@ -270,7 +303,7 @@ class RemoteFile(Source):
     def __init__(self, location: RemotePath, mode: Mode, info: Info) -> None:
         self._location = location
         self._head = info.head
-        self._info = info._replace(head=b"")
+        self.info = info._replace(head=b"")
         self._kept: dict[int, dict[str, Any]] = {}  # by process
         self.label = location.label
         self.size = info.size or 0
@@ -279,11 +312,14 @@ class RemoteFile(Source):
         self.gap = location.client.gap
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._location, self.mode, self._info)
+        return _reopen, (self._location, self.mode, self.info)
+
+    def identity(self) -> Hashable:
+        return self._location.path, self.size, *sorted(self.info.version.items())
 
     def is_current(self) -> bool:
         try:
-            return self._location.info(again=True)[:2] == self._info[:2]
+            return self._location.info(again=True)[:2] == self.info[:2]
         except FileNotFoundError:
             return False
 
@@ -317,7 +353,7 @@ class RemoteFile(Source):
                 with self._location.asking() as client:
                     path, rest = self._location.path, out[done:]
                     try:
-                        count, is_known = client.read(path, self._info, offset + done, rest, kept)
+                        count, is_known = client.read(path, self.info, offset + done, rest, kept)
                     except ChangedError:
                         raise changed(self) from None
                 if not 0 < count <= rest.size:

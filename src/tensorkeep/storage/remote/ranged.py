@@ -126,8 +126,13 @@ class Reader:
 
 
 def _starts_at(answer: Answer, offset: int) -> bool:
-    start = re.match(r"bytes (\d+)-", answer.headers.get("Content-Range", ""))
-    return (answer.status == 206 or not offset) and (not start or int(start[1]) == offset)
+    """Whether the body that was read is the file's bytes from `offset`. A 206 must say so."""
+    if answer.status != 206:
+        return not offset
+    found = re.match(r"bytes[ =](\d+)-(\d+)", answer.headers.get("Content-Range", ""))
+    return (
+        found is not None and int(found[1]) == offset and offset + answer.size <= int(found[2]) + 1
+    )
 
 
 def check(answer: Answer, path: str, info: Info, offset: int, version: dict[str, str]) -> bool:
@@ -140,6 +145,7 @@ def check(answer: Answer, path: str, info: Info, offset: int, version: dict[str,
     if not _starts_at(answer, offset):
         raise UnsupportedError(
             f"{printable(redacted(path))} cannot be read in parts, since its server does not "
-            "serve ranges. Download it first, or put simplecache:: before the URL."
+            "serve the ranges that are asked for. Download it first, or put simplecache:: before "
+            "the URL."
         )
     return comparable

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from s3fs.core import S3_RETRYABLE_ERRORS
 
 from tensorkeep.format.dtypes import Array
-from tensorkeep.storage.remote.client import ChangedError, Info, described
+from tensorkeep.storage.remote.client import ABSENT, ChangedError, Info, described
 from tensorkeep.storage.remote.direct import Direct, knows
 from tensorkeep.storage.remote.failures import StatusError, awaited, retrying, retrying_on_the_loop
 from tensorkeep.storage.remote.http import DROPPED, drain
@@ -106,21 +106,27 @@ class S3(Direct):
 
         return retrying(lambda: awaited(self.fs.loop, fetch()), (*DROPPED, *S3_RETRYABLE_ERRORS))
 
-    def writing(self, path: str) -> AbstractContextManager[Sink]:
-        return _Upload(self, path).running()
+    def writing(self, path: str, expected: Info | None) -> AbstractContextManager[Sink]:
+        return _Upload(self, path, expected).running()
 
 
 class _Upload(Upload):
-    def __init__(self, client: S3, path: str) -> None:
-        super().__init__(client, path)
+    def __init__(self, client: S3, path: str, expected: Info | None) -> None:
+        super().__init__(client, path, expected)
         bucket, key, _ = self.fs.split_path(path)
         self._object = {"Bucket": bucket, "Key": key}
 
     def _call(self, method: str, **fields: Any) -> Any:
         return self._client.patiently(partial(self.fs.call_s3, method, **fields, **self._object))
 
+    def _condition(self) -> dict[str, str]:
+        if self.expected == ABSENT:
+            return {"IfNoneMatch": "*"}
+        tag = self.expected and self.expected.version.get("tag")
+        return {"IfMatch": f'"{tag}"'} if tag else {}
+
     def put_whole(self, data: bytes) -> None:
-        self._call("put_object", Body=data)
+        self._call("put_object", Body=data, **self._condition())
 
     def begin(self) -> None:
         self._object["UploadId"] = self._call("create_multipart_upload")["UploadId"]
@@ -133,7 +139,9 @@ class _Upload(Upload):
         return {"PartNumber": number, **{field: answer[field] for field in fields}}
 
     def complete(self, parts: list[Any]) -> None:
-        self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+        self._call(
+            "complete_multipart_upload", MultipartUpload={"Parts": parts}, **self._condition()
+        )
 
     def discard(self) -> None:
         self._call("abort_multipart_upload")

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from tensorkeep import threads
-from tensorkeep.storage.remote.client import Client
+from tensorkeep.errors import printable
+from tensorkeep.storage.location import overtaken
+from tensorkeep.storage.remote.client import ABSENT, Client, Info
+from tensorkeep.storage.remote.failures import status_of
 from tensorkeep.storage.sinks import Chunk, Sink
 
 PART_BYTES = 5 << 20  # the least that S3 and GCS take
@@ -37,7 +40,8 @@ class Upload(Sink):
     def discard(self) -> None:
         """Drop the parts of an upload that has begun."""
 
-    def __init__(self, client: Client, path: str) -> None:
+    def __init__(self, client: Client, path: str, expected: Info | None) -> None:
+        self.expected = expected  # what `put_whole` and `complete` may replace; None for anything
         self.fs, self.path, self._client = client.fs, path, client
         self._part_size = PART_BYTES
         self._most_in_flight = max(1, threads.count(threads.DISTANT) // 2)  # each holds a part
@@ -96,13 +100,27 @@ class Upload(Sink):
 
     def _finish(self) -> None:
         if not self._parts:
-            self.put_whole(bytes(self._partial))
+            self._if_unchanged(lambda: self.put_whole(bytes(self._partial)))
             return
         self._end_part()
         for number, part in enumerate(self._held, 1):
             self.send(number, part)
         self._await(0)
-        self.complete([self._sent[number] for number in sorted(self._sent)])
+        self._if_unchanged(lambda: self.complete([self._sent[n] for n in sorted(self._sent)]))
+
+    def _if_unchanged(self, publish: Callable[[], None]) -> None:
+        try:
+            publish()
+        except Exception as error:
+            if self.expected is None or status_of(error) not in (400, 404, 409, 412, 501):
+                raise
+            now = ABSENT
+            with suppress(FileNotFoundError):
+                now = self._client.info(self.path, again=True)
+            if now[:2] != self.expected[:2]:
+                raise overtaken(printable(self.path)) from None
+            self.expected = None  # stores that only imitate S3 may refuse any condition
+            publish()
 
     @contextmanager
     def running(self) -> Iterator[Sink]:

@@ -19,9 +19,9 @@ bytes without one:
   writes the file, that is a `Source` like any other.
 - jax's `device_put` and the drop-in's framework conversions take arrays that a transfer filled.
 - `compat.deserialize` slices its argument into the bytearrays that safetensors' API promises.
-- `storage/atomic.py` copies a finished file on a mount that cannot rename, `storage/archive.py`
-  inflates a zip member into a temporary file, and a forked `Writer` copies its spool. These copy
-  whole files, and know nothing of tensors.
+- `storage/atomic.py` copies a finished file on a mount that cannot rename, and
+  `storage/archive.py` inflates a zip member into a temporary file. These copy whole files, and
+  know nothing of tensors.
 """
 
 from tensorkeep.tensor.transfer.hashing import required_checksums

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from tensorkeep.errors import ChecksumError
-from tensorkeep.storage.source import as_bytes
+from tensorkeep.storage.source import CHUNK_BYTES, Range, as_bytes
 from tensorkeep.tensor.base import Tensor, graph_of
 from tensorkeep.tensor.checksum import Checksum, sha256
 from tensorkeep.tensor.derived import Guarded
 from tensorkeep.tensor.table import FileData, Table
+from tensorkeep.tensor.transfer.jobs import Job
 from tensorkeep.tensor.transfer.pieces import Piece
 from tensorkeep.tensor.transfer.target import Target
-from tensorkeep.threads import VERIFY, AbandonedError
+from tensorkeep.threads import DISTANT, VERIFY, AbandonedError
 
 
 def required_checksums(tensor: Tensor, every: bool = False) -> list[Checksum]:
@@ -83,6 +84,18 @@ class Hashes:
                     self._on_the_way[row] = checksum
                 else:
                     self._first.setdefault(row, []).append(checksum)
+
+    def requests(self, job: Job) -> list[Range]:
+        """The small ranges that `before` will ask of a store. They can come with the job's own."""
+        pieces = job.pieces if self._first and job.needs & DISTANT else ()
+        return [
+            request
+            for piece in pieces
+            for row in range(piece.row, piece.stop)
+            for checksum in self._first.get(row, ())
+            if not checksum.passed and checksum.size <= min(CHUNK_BYTES, 2 * piece.size + 4096)
+            for request in checksum.source.requests(checksum.offset, checksum.size)
+        ]
 
     def before(self, piece: Piece) -> None:
         """Check what cannot be hashed on the way, such as the input of a cast."""

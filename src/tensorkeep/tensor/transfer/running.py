@@ -124,7 +124,7 @@ class _Transfer:
             return self._report
         try:
             threads.check_wanted()
-            requests = job.requests()
+            requests = job.requests() + (self._hashes.requests(job) if self._hashes else [])
             cache = prefetch(requests) if should_prefetch(job, len(requests), in_caller) else {}
             if in_caller:
                 return lambda: self._put(job, self._read(job, cache))
