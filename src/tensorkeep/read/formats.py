@@ -39,6 +39,7 @@ class Options:
     verify: bool | None = None  # None checks too, but lets `strict` decide on damaged records
     stem: str | None = None
     variant: str | None = None
+    views_foreign: bool = True  # whether PyTorch and numpy files may give copy-on-write views
 
 
 class Probe:
@@ -109,6 +110,8 @@ def read_probed(probe: Probe, options: Options) -> Contents:
         if options.format not in (None, "safetensors"):
             wanted = BY_NAME[options.format].description
             raise FormatError(f"{label} is not {wanted}: it begins {probe.prefix[:8]!r}.")
+    if not options.views_foreign and probe.container != "safetensors":
+        probe.source = probe.source.pristine()  # whose pages are dropped once they are copied
     if probe.container == "zip":
         from tensorkeep.storage import archive
 

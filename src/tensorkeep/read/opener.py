@@ -162,7 +162,7 @@ def open(
     if own_mode == "view" and delivery.framework == "torch":
         own_mode = "writable"
     keys = () if root is None else tuple(root) if isinstance(root, (tuple, list)) else (root,)
-    options = Options(own_mode, format, keys, not repair, verify, stem, variant)
+    options = Options(own_mode, format, keys, not repair, verify, stem, variant, mode is not None)
     copy, label = False, "The source"
     if isinstance(source, (str, os.PathLike, Location)):
         location = locate(source, storage_options)
