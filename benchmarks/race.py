@@ -17,11 +17,15 @@ from timing import measure, paced, run_python
 import tensorkeep
 
 CASES, DATA = cases.CASES | workflows.CASES, cases.DATA | workflows.DATA
+MOST_SPREAD = 0.5  # a case that spreads more is run again, and then gets no ratio
+ATTEMPTS = 3
 IMPORT = """
 import time, numpy, ml_dtypes
 start = time.perf_counter()
 import tensorkeep
-print(time.perf_counter() - start)
+imported = time.perf_counter()
+tensorkeep.load
+print(imported - start, time.perf_counter() - imported)
 """
 
 
@@ -32,14 +36,15 @@ def duration(seconds):
     return "0"
 
 
-def summary(times):
-    """The median, and half the distance between the quartiles."""
+def spread(times):
+    """Half the distance between the quartiles, as a share of the median."""
     ordered = sorted(times)
     quarter = len(ordered) // 4
-    return (
-        f"{duration(median(times))} "
-        f"±{(ordered[-1 - quarter] - ordered[quarter]) / 2 / median(times):.0%}"
-    )
+    return (ordered[-1 - quarter] - ordered[quarter]) / 2 / median(times)
+
+
+def summary(times):
+    return f"{duration(median(times))} ±{spread(times):.0%}"
 
 
 def made(folder, name, code):
@@ -54,10 +59,12 @@ def race(case, folder, rounds):
     path = made(folder, case.data, DATA[case.data])
     rounds = min(rounds, case.most_rounds)
     sides = [case.ours, case.theirs, case.floor or "None"]
-    times, peaks = zip(
-        *measure(PRELUDE + case.setup, sides, path, rounds, case.cold, case.repeat), strict=True
-    )
-    ratio = median(times[1]) / median(times[0])
+    for _ in range(ATTEMPTS):
+        results = measure(PRELUDE + case.setup, sides, path, rounds, case.cold, case.repeat)
+        times, peaks = zip(*results, strict=True)
+        if is_steady := max(spread(times[0]), spread(times[1])) <= MOST_SPREAD:
+            break
+    ratio = median(times[1]) / median(times[0]) if is_steady else None
     memory = f"{median(peaks[0]):.0f} / {median(peaks[1]):.0f}"
     cells = [
         case.title,
@@ -65,7 +72,7 @@ def race(case, folder, rounds):
         summary(times[0]),
         summary(times[1]),
         duration(median(times[2])) if case.floor else "",
-        f"**{ratio:.2f}**",
+        f"**{ratio:.2f}**" if ratio else "Too noisy",
         memory,
     ]
     print(f"| {' | '.join(cells)} |", flush=True)
@@ -113,8 +120,9 @@ def scaling(folder):
 
 def import_time():
     compileall.compile_dir(Path(tensorkeep.__file__).parent, quiet=1)  # as pip does
-    times = [float(run_python(IMPORT)) for _ in range(41)]
-    print(f"\n`import tensorkeep`, after numpy and ml_dtypes: {summary(times)}")
+    runs = [map(float, run_python(IMPORT).split()) for _ in range(41)]
+    package, reader = map(summary, zip(*runs, strict=True))
+    print(f"\n`import tensorkeep`, after numpy and ml_dtypes: {package}, and the reader {reader}")
 
 
 def chart(ratios, path):
@@ -164,7 +172,7 @@ def main():
     if "import" in names:
         import_time()
     if args.chart:
-        chart(ratios, args.chart)
+        chart({name: ratio for name, ratio in ratios.items() if ratio}, args.chart)
 
 
 if __name__ == "__main__":

@@ -8,9 +8,9 @@ import atheris
 
 with atheris.instrument_imports(include=["tensorkeep"]):
     import tensorkeep as tk
-    import tensorkeep.read.distributed
-    import tensorkeep.read.numpy
-    import tensorkeep.read.pytorch
+    import tensorkeep._core.reader.distributed
+    import tensorkeep._core.reader.numpy
+    import tensorkeep._core.reader.pytorch
 
 from targets import TARGETS
 

@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 
 import tensorkeep as tk
-from tensorkeep.format import compact, header, index
+from tensorkeep._core.header import codec, compact, index
 
 W = np.arange(6, dtype="float32").reshape(2, 3)
 DATA = bytes(range(48))
@@ -45,8 +45,9 @@ def fuzz_header(data):
     text = data[1:]
     fast = compact.parse_compact(text)
     if fast is not None:
+        fast = codec.HeaderColumns(*fast, 8 + len(text), {})
         try:
-            plain = header.parse_json(text, "file")
+            plain = codec.parse_json(text, "file")
         except tk.Error as error:
             raise AssertionError("the fast parser took what the plain one refuses") from error
         assert replace(fast, specs=list(map(str, fast.specs))) == replace(

@@ -25,17 +25,17 @@ from cosmic_ray.ast import ast_nodes, get_ast
 from cosmic_ray.mutating import mutate_code
 
 ROOT = Path(__file__).resolve().parents[1]
-TRANSFER = """tensor/test_schedule.py tensor/test_transfer.py tools/test_tools.py
-    tensor/test_cost.py write/test_lazy.py tensor/test_user_code.py"""
-UPDATE = "tools/test_update.py test_promises.py write/test_option_pairs.py"
+TRANSFER = """core/tensor/test_schedule.py core/tensor/test_transfer.py core/tensor/test_cost.py
+    core/tensor/test_user_code.py core/writer/test_lazy.py edit/test_diff_merge_verify.py"""
+UPDATE = "edit/test_update.py core/writer/test_option_pairs.py"
 # Source files, and the tests that should notice an edit to them.
 TARGETS = {
-    "tensor/transfer/*.py": TRANSFER,
-    "tools/update.py tools/overwrite.py": UPDATE,
-    "tree/background.py": "tree/test_background.py",
-    "storage/remote/http.py": "storage/test_http.py",
-    "lora/*.py": "lora",
-    "quantized/schemes.py quantized/dequantize.py": "quantized",
+    "_core/tensor/transfer/*.py": TRANSFER,
+    "_edit/update.py _edit/overwrite.py": UPDATE,
+    "_runs/background.py": "runs/test_background.py",
+    "_core/storage/remote/http.py": "core/storage/test_http.py",
+    "_models/lora/*.py": "models/test_lora.py",
+    "_core/quantized/schemes.py _core/quantized/dequantize.py": "core/quantized",
 }
 # Tests that take long and add little here.
 LEFT_OUT = """published real_model loads_as_it_is streams long_chains documented hub framework gcs

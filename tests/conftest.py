@@ -130,13 +130,13 @@ def dest(tmp_path):
 @pytest.fixture(params=[False, True], ids=["read whole", "mapped"])
 def small_or_mapped(request, monkeypatch):
     if request.param:
-        monkeypatch.setattr("tensorkeep.storage.files.SMALL_BYTES", 0)
+        monkeypatch.setattr("tensorkeep._core.storage.local_sources.SMALL_BYTES", 0)
 
 
 @pytest.fixture(params=["view", "writable", "copy"])
 def mode(request, monkeypatch):
     """Even a small file is mapped."""
-    monkeypatch.setattr("tensorkeep.storage.files.SMALL_BYTES", 0)
+    monkeypatch.setattr("tensorkeep._core.storage.local_sources.SMALL_BYTES", 0)
     return request.param
 
 

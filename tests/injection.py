@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tensorkeep.storage import kernel
+from tensorkeep._core.storage import kernel
 
 CALLS = (
     "open close pwrite ftruncate read preadv lseek fsync link replace unlink stat lstat fstat "

@@ -136,8 +136,8 @@ def shrink_chunks(monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("tensorkeep.") and hasattr(module, "CHUNK_BYTES"):
             monkeypatch.setattr(module, "CHUNK_BYTES", 96)
-    monkeypatch.setattr("tensorkeep.storage.source.Source.gap", 8)
-    monkeypatch.setattr("tensorkeep.tensor.derived._LEAST_OF_EACH_TILE", 1)
-    monkeypatch.setattr("tensorkeep.format.delta_record.BLOCK_VALUES", 64)
-    monkeypatch.setattr("tensorkeep.tensor.patched.BLOCK_VALUES", 64)
-    monkeypatch.setattr("tensorkeep.threads.cores", lambda: 3)
+    monkeypatch.setattr("tensorkeep._core.storage.source.Source.gap", 8)
+    monkeypatch.setattr("tensorkeep._core.tensor.derived._LEAST_OF_EACH_TILE", 1)
+    monkeypatch.setattr("tensorkeep._deltas.record.BLOCK_VALUES", 64)
+    monkeypatch.setattr("tensorkeep._deltas.patched.BLOCK_VALUES", 64)
+    monkeypatch.setattr("tensorkeep._core.concurrency.cores", lambda: 3)

@@ -18,7 +18,7 @@ import peft
 import torch
 import transformers
 
-from tensorkeep.cli import main
+from tensorkeep._cli import main
 
 ARCHITECTURES = {
     "CausalLM": """llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 gpt2 gpt_neox gptj

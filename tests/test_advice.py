@@ -9,7 +9,7 @@ import pytest
 from support import W, assert_same
 
 import tensorkeep as tk
-from tensorkeep.cli import main
+from tensorkeep._cli import main
 
 FACTORS = {"m.lora_A.weight": W[:1], "m.lora_B.weight": W[:, :1] + 1}
 TAKE_OPTIONS = {

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import tensorkeep as tk
-from tensorkeep.cli import main
-from tensorkeep.tensor.transfer.jobs import Cutter
-from tensorkeep.write.intake import take_in
+from tensorkeep._cli import main
+from tensorkeep._core.tensor.transfer.jobs import Cutter
+from tensorkeep._core.writer.intake import take_in
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])

@@ -1,6 +1,8 @@
 """What a program that imports the library may rely on."""
 
 import inspect
+import shutil
+from pathlib import Path
 
 from support import run_python
 
@@ -36,3 +38,47 @@ def test_the_public_names_are_the_intended_ones():
         "renumber select sliced split tie transpose"
     )
     assert members == set(expected.split())
+
+
+def test_public_objects_belong_to_the_package():
+    objects = [getattr(tk, name) for name in tk.__all__ if name != "adapters"]
+    assert {value.__module__ for value in objects} == {"tensorkeep"}
+
+
+def test_a_plain_save_and_load_imports_few_modules(path):
+    code = """
+        import sys, numpy as np, tensorkeep as tk
+        tk.save({"w": np.ones(4)}, sys.argv[1])
+        tk.load(sys.argv[1])
+        print(*[name for name in sys.modules if name.startswith("tensorkeep")])
+    """
+    names = run_python(code, path).split()
+    assert len(names) <= 55
+    assert [name for name in names if not name.startswith("tensorkeep._core")] == ["tensorkeep"]
+
+
+def test_a_plain_copy_works_under_another_name(tmp_path):
+    copy = tmp_path / "mytool" / "_vendor" / "keep"
+    shutil.copytree(Path(tk.__file__).parent, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    code = """
+        import os, pickle, sys
+        os.chdir(sys.argv[1])
+        sys.path.insert(0, sys.argv[1])
+        sys.modules["tensorkeep"] = None  # as if it were not installed
+        import numpy as np
+        from mytool._vendor import keep as tk
+        from mytool._vendor.keep import _cli, compat
+
+        assert all(getattr(tk, name) for name in tk.__all__) and compat.safe_open
+        arrays = {"w": np.arange(6, dtype="float32")}
+        np.savez("old.npz", **arrays)
+        tk.save(tk.open("old.npz").cast("bfloat16"), "shards", max_shard_size="1MB")
+        assert pickle.loads(pickle.dumps(tk.open("shards")))["w"].tolist() == [0, 1, 2, 3, 4, 5]
+        tk.save_delta({"w": arrays["w"] + 1}, "delta.safetensors", base=arrays)
+        assert tk.open(arrays).adapt(tk.adapters.delta("delta.safetensors"))["w"][5] == 6
+        with tk.CheckpointManager("run") as manager:
+            manager.save(1, {"model": arrays, "step": 1})
+        assert manager.load_into({"model": arrays, "step": 0}) == 1
+        assert _cli.main(["verify", "shards"]) == 0
+    """
+    assert "ok" in run_python(code, tmp_path)

@@ -12,7 +12,7 @@ import pytest
 from support import W
 
 import tensorkeep as tk
-from tensorkeep.cli import main
+from tensorkeep._cli import main
 
 ROOT = Path(__file__).parents[1]
 RELEASE = "41305bb"

@@ -1,10 +1,9 @@
 """Read and write safetensors files, in pure Python."""
 
-import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
-from tensorkeep.checkpoint import Checkpoint, Sliced
-from tensorkeep.errors import (
+from ._core.errors import (
     ChecksumError,
     Error,
     FormatError,
@@ -12,70 +11,88 @@ from tensorkeep.errors import (
     TensorkeepWarning,
     UnsupportedError,
 )
-from tensorkeep.produced import Lazy
-from tensorkeep.read.opener import load, loads, open
-from tensorkeep.tensor.table import TensorInfo
 
-# Imported on first use, so that a program that only loads starts sooner.
-_LATER = {
-    "deltas.applying": ("apply_delta",),
-    "deltas.making": ("save_delta",),
-    "pretrained.saving": ("save_pretrained",),
-    "runs.manager": ("CheckpointManager",),
-    "tools.combine": ("combine",),
-    "tools.update": ("update",),
-    "tools.diff": ("Change", "Diff", "diff"),
-    "tools.merge": ("merge",),
-    "tools.metadata": ("set_metadata",),
-    "tools.verify": ("Verification", "verify"),
-    "tree.files": ("load_tree", "save_tree"),
-    "tree.flat": ("flatten", "unflatten"),
-    "tree.background": ("BackgroundSaver",),
-    "tree.matching": ("RestoreReport",),
-    "tree.per_rank": ("PerRank", "RandomState"),
-    "tree.restore": ("load_into", "restore"),
-    "write.result": ("SaveResult",),
-    "write.save": ("dumps", "save"),
-    "write.writer": ("Writer",),
-}
+__version__ = "0.2.0"
 
 if _typing.TYPE_CHECKING:
-    from tensorkeep import adapters
-    from tensorkeep.deltas.applying import apply_delta
-    from tensorkeep.deltas.making import save_delta
-    from tensorkeep.pretrained.saving import save_pretrained
-    from tensorkeep.runs.manager import CheckpointManager
-    from tensorkeep.tools.combine import combine
-    from tensorkeep.tools.diff import Change, Diff, diff
-    from tensorkeep.tools.merge import merge
-    from tensorkeep.tools.metadata import set_metadata
-    from tensorkeep.tools.update import update
-    from tensorkeep.tools.verify import Verification, verify
-    from tensorkeep.tree.background import BackgroundSaver
-    from tensorkeep.tree.files import load_tree, save_tree
-    from tensorkeep.tree.flat import flatten, unflatten
-    from tensorkeep.tree.matching import RestoreReport
-    from tensorkeep.tree.per_rank import PerRank, RandomState
-    from tensorkeep.tree.restore import load_into, restore
-    from tensorkeep.write.result import SaveResult
-    from tensorkeep.write.save import dumps, save
-    from tensorkeep.write.writer import Writer
+    from . import adapters
+    from ._core.checkpoint import Checkpoint, Sliced
+    from ._core.produced import Lazy
+    from ._core.reader.opener import load, loads, open
+    from ._core.tensor.table import TensorInfo
+    from ._core.writer.save import dumps, save
+    from ._core.writer.spooling import Writer
+    from ._core.writer.writing import SaveResult
+    from ._deltas.applying import apply_delta
+    from ._deltas.making import save_delta
+    from ._edit.combine import combine
+    from ._edit.diff import Change, Diff, diff
+    from ._edit.merge import merge
+    from ._edit.update import set_metadata, update
+    from ._edit.verify import Verification, verify
+    from ._models.pretrained.saving import save_pretrained
+    from ._runs.background import BackgroundSaver
+    from ._runs.manager import CheckpointManager
+    from ._state.flat import flatten, unflatten
+    from ._state.per_rank import PerRank, RandomState
+    from ._state.restore.api import load_into, restore
+    from ._state.restore.report import RestoreReport
+    from ._state.trees import load_tree, save_tree
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "adapters":
-            return _importlib.import_module("tensorkeep.adapters")
-        for module, names in _LATER.items():
-            if name in names:
-                found = getattr(_importlib.import_module(f"tensorkeep.{module}"), name)
-                return globals().setdefault(name, found)
-        raise AttributeError(f"module 'tensorkeep' has no attribute {name!r}")
+        """Import on first use, so that a program pays only for what it calls.
+
+        These are import statements, and not names in strings, so that freezing tools follow them.
+        """
+        match name:
+            case "adapters":  # `from . import adapters` would call this function again
+                from .adapters import __name__ as full_name
+
+                return _sys.modules[full_name]
+            case "open" | "load" | "loads":
+                from ._core.reader import opener as module
+            case "Checkpoint" | "Sliced" | "TensorInfo":
+                from ._core import checkpoint as module
+            case "Lazy":
+                from ._core import produced as module
+            case "save" | "dumps" | "SaveResult":
+                from ._core.writer import save as module
+            case "Writer":
+                from ._core.writer import spooling as module
+            case "BackgroundSaver" | "CheckpointManager":
+                from ._runs import manager as module
+            case "save_delta":
+                from ._deltas import making as module
+            case "apply_delta":
+                from ._deltas import applying as module
+            case "save_pretrained":
+                from ._models.pretrained import saving as module
+            case "flatten" | "unflatten":
+                from ._state import flat as module
+            case "PerRank" | "RandomState":
+                from ._state import per_rank as module
+            case "load_into" | "restore" | "RestoreReport":
+                from ._state.restore import api as module
+            case "load_tree" | "save_tree":
+                from ._state import trees as module
+            case "combine":
+                from ._edit import combine as module
+            case "diff" | "Diff" | "Change":
+                from ._edit import diff as module
+            case "merge":
+                from ._edit import merge as module
+            case "update" | "set_metadata":
+                from ._edit import update as module
+            case "verify" | "Verification":
+                from ._edit import verify as module
+            case _:
+                raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, getattr(module, name))
 
     def __dir__() -> list[str]:
         return [*__all__, *(name for name in globals() if name.startswith("__"))]
 
-
-__version__ = "0.2.0"
 
 __all__ = [
     "BackgroundSaver",

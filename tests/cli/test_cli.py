@@ -12,8 +12,8 @@ import pytest
 from support import DTYPES, W, assert_same, posix_only, windows_only
 
 import tensorkeep as tk
-from tensorkeep.cli import main
-from tensorkeep.cli.run import _parser, _with_dtype
+from tensorkeep._cli import main
+from tensorkeep._cli.program import _parser, _with_dtype
 
 COMMAND = [sys.executable, "-m", "tensorkeep"]
 

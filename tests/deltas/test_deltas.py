@@ -26,8 +26,9 @@ from support import (
 )
 
 import tensorkeep as tk
-from tensorkeep.cli import main
-from tensorkeep.format import changes
+from tensorkeep._cli import main
+from tensorkeep._core.header import dtypes
+from tensorkeep._deltas import codes
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -253,7 +254,7 @@ def test_a_malformed_record_is_refused(fields):
 def test_changes_cannot_inflate_past_their_block():
     bomb = np.frombuffer(zlib.compress(bytes(1 << 24))[2:], "u1")
     with pytest.raises(ValueError, match="longer than the block"):
-        changes.apply(np.zeros(1 << 20, "u2"), bomb, tk.format.dtypes.BY_CODE["U16"])
+        codes.apply(np.zeros(1 << 20, "u2"), bomb, dtypes.BY_CODE["U16"])
 
 
 def test_version_1_opens_and_the_manual_is_enough_to_read_it():

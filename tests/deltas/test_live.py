@@ -13,7 +13,7 @@ from servers import Web, serving
 from support import assert_same, gpu_only, posix_only, torch_to_numpy
 
 import tensorkeep as tk
-from tensorkeep.format import changes
+from tensorkeep._deltas import codes
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "weight_sync.py"
 
@@ -45,7 +45,7 @@ def test_arrays_of_any_layout_change_where_they_lie(tiny_chunks):
 
 @pytest.mark.parametrize("most_held", [0, 1 << 20])
 def test_a_failure_changes_nothing(tiny_chunks, monkeypatch, most_held):
-    monkeypatch.setattr("tensorkeep.deltas.applying._MOST_HELD", most_held)
+    monkeypatch.setattr("tensorkeep._deltas.applying._MOST_HELD", most_held)
     delta = delta_of(state(1), state(0))
     almost, b = state(0), state(0)["b"]
     almost["b"][-1] = 0
@@ -82,7 +82,7 @@ def test_ties_on_one_side_only_and_plain_values():
 
 
 def test_after_ctrl_c_at_any_block_the_same_delta_finishes_the_job(tiny_chunks, monkeypatch):
-    delta, apply, half_done = delta_of(state(1), state(0)), changes.apply, 0
+    delta, apply, half_done = delta_of(state(1), state(0)), codes.apply, 0
     for at in itertools.count():
         live, calls = state(0), itertools.count()
 
@@ -91,7 +91,7 @@ def test_after_ctrl_c_at_any_block_the_same_delta_finishes_the_job(tiny_chunks, 
                 raise KeyboardInterrupt
             apply(*arguments)
 
-        monkeypatch.setattr(changes, "apply", interrupted)
+        monkeypatch.setattr(codes, "apply", interrupted)
         try:
             tk.apply_delta(live, delta)
             break
@@ -104,7 +104,7 @@ def test_after_ctrl_c_at_any_block_the_same_delta_finishes_the_job(tiny_chunks, 
 
 @pytest.mark.parametrize("most_held", [0, 1 << 20])
 def test_a_delta_from_a_server_is_fetched_once(aiohttp, fsspec, monkeypatch, most_held):
-    monkeypatch.setattr("tensorkeep.deltas.applying._MOST_HELD", most_held)
+    monkeypatch.setattr("tensorkeep._deltas.applying._MOST_HELD", most_held)
     rng = np.random.default_rng(0)
     live, new = ({"w": rng.random(100_000)} for _ in "ab")
     with serving(Web) as server:
@@ -135,7 +135,7 @@ def test_a_module_keeps_its_parameters_and_its_ties(torch, device, tiny_chunks, 
             parameter += (torch.rand(parameter.shape) < 0.1) * 0.01
     delta, places = delta_of(trained, model_of(torch)), [p.data_ptr() for p in live.parameters()]
     if device == "as a device":
-        monkeypatch.setattr("tensorkeep.frameworks.torch.is_on_host", lambda value: False)
+        monkeypatch.setattr("tensorkeep._core.frameworks.torch.is_on_host", lambda value: False)
     version = live[0].weight._version
     tk.apply_delta(torch.nn.ModuleDict({"_orig_mod": live}), delta)
     assert [p.data_ptr() for p in live.parameters()] == places and live[1].weight is live[0].weight

@@ -11,7 +11,7 @@ import pytest
 from support import W, posix_only, run_python
 
 import tensorkeep as tk
-from tensorkeep.runs import steps
+from tensorkeep._runs import steps
 
 
 def run(folder, steps, load=False, **options):

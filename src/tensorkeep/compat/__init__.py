@@ -3,11 +3,11 @@
 Like that package it sees stored tensors only, and takes tensorkeep's records for plain metadata.
 """
 
-from tensorkeep.compat._errors import SafetensorError
-from tensorkeep.compat._install import VERSION as __version__
-from tensorkeep.compat._install import install
-from tensorkeep.compat._reading import PySafeSlice, TensorMeta, deserialize, safe_open
-from tensorkeep.compat._writing import TensorSpec, serialize, serialize_file
+from ._errors import SafetensorError
+from ._install import install
+from ._reading import PySafeSlice, TensorMeta, deserialize, safe_open
+from ._safetensors_rust import __version__
+from ._writing import TensorSpec, serialize, serialize_file
 
 __all__ = [
     "PySafeSlice",
@@ -21,6 +21,3 @@ __all__ = [
     "serialize",
     "serialize_file",
 ]
-
-# The real package has it loaded, so some programs reach it as an attribute.
-from tensorkeep.compat import _safetensors_rust  # noqa: F401

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorkeep.errors import Error
+from .._core.errors import Error
 
 
 class SafetensorError(Error):

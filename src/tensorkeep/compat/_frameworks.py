@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkeep.compat._errors import SafetensorError
-from tensorkeep.errors import quoted
-from tensorkeep.format.dtypes import BY_NAME, Array
+from .._core.header.dtypes import BY_NAME, Array
+from .._core.messages import quoted
+from ._errors import SafetensorError
 
 _BF16 = BY_NAME["bfloat16"].numpy
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-VERSION = "0.8.0"
-_OURS = "tensorkeep.compat"
+from ._safetensors_rust import __version__
+
+_OURS = __name__.rpartition(".")[0]
 _MODULES = {
     f"safetensors.{name}"
     for name in ("numpy", "torch", "flax", "tensorflow", "mlx", "paddle", "_safetensors_rust")
@@ -43,8 +43,18 @@ class _Finder:
 
     def exec_module(self, module: ModuleType) -> None:
         # An import gives whatever it then finds in sys.modules, so both names have one module.
+        from . import _safetensors_rust, flax, mlx, numpy, paddle, tensorflow
+
         name = module.__name__
-        sys.modules[name] = importlib.import_module(_OURS + name.removeprefix("safetensors"))
+        if name.endswith(".torch"):  # the only one that imports its framework
+            from . import torch
+
+            sys.modules[name] = torch
+        else:
+            others = (_safetensors_rust, flax, mlx, numpy, paddle, tensorflow)
+            sys.modules[name] = next(
+                m for m in others if m.__name__.endswith(name[name.index(".") :])
+            )
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
         """transformers asks for the installed version, and refuses to start without one."""
@@ -54,7 +64,7 @@ class _Finder:
             class StandIn(Distribution):
                 def read_text(self, filename: str) -> str | None:
                     return (
-                        f"Metadata-Version: 2.1\nName: safetensors\nVersion: {VERSION}\n"
+                        f"Metadata-Version: 2.1\nName: safetensors\nVersion: {__version__}\n"
                         if filename == "METADATA"
                         else None
                     )

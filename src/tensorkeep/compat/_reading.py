@@ -7,27 +7,28 @@ import os
 import re
 from typing import Any
 
-from tensorkeep import frameworks
-from tensorkeep.compat import _frameworks
-from tensorkeep.compat._errors import SafetensorError, require, translated
-from tensorkeep.compat._frameworks import PADDLE, TORCH, Converter
-from tensorkeep.errors import FormatError, UnsupportedError, addressing, quoted, suggestion
-from tensorkeep.format import sniff
-from tensorkeep.format.dtypes import Shape, Spec
-from tensorkeep.format.header import Header
-from tensorkeep.read.formats import Probe
-from tensorkeep.read.safetensors import read_stored
-from tensorkeep.storage.files import open_file
-from tensorkeep.storage.source import Buffer, Source
-from tensorkeep.tensor import loading
-from tensorkeep.tensor.base import Tensor
-from tensorkeep.tensor.slicing import parse_index, reshaped
-from tensorkeep.tensor.table import Table
+from .._core import frameworks
+from .._core.errors import FormatError, UnsupportedError
+from .._core.header.codec import HeaderColumns
+from .._core.header.dtypes import Shape, Spec
+from .._core.messages import addressing, quoted, suggestion
+from .._core.reader import sniff
+from .._core.reader.safetensors import read_stored
+from .._core.reader.sniff import Probe
+from .._core.storage.local_sources import open_file
+from .._core.storage.source import Buffer, Source
+from .._core.tensor import loading
+from .._core.tensor.base import Tensor
+from .._core.tensor.slicing import parse_index, reshaped
+from .._core.tensor.table import Table
+from . import _frameworks
+from ._errors import SafetensorError, require, translated
+from ._frameworks import PADDLE, TORCH, Converter
 
 _DEVICES = "cpu|mps|(cuda|npu|xpu|xla|mlu|musa|hpu)(:.*)?"
 
 
-def _stored(source: Source) -> tuple[Table, Header]:
+def _stored(source: Source) -> tuple[Table, HeaderColumns]:
     probe = Probe(source)
     if probe.container not in ("safetensors", None):
         kinds = {"index": "JSON", "npy": "a numpy file", "pickle": "a pickle"}

@@ -1,10 +1,10 @@
 """`safetensors._safetensors_rust`, from which some programs import."""
 
-from tensorkeep.compat._errors import SafetensorError
-from tensorkeep.compat._install import VERSION as __version__
-from tensorkeep.compat._reading import PySafeSlice, TensorMeta, deserialize, safe_open
-from tensorkeep.compat._writing import TensorSpec, serialize, serialize_file
+from ._errors import SafetensorError
+from ._reading import PySafeSlice, TensorMeta, deserialize, safe_open
+from ._writing import TensorSpec, serialize, serialize_file
 
+__version__ = "0.8.0"
 __all__ = [
     "PySafeSlice",
     "SafetensorError",

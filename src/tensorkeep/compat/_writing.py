@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep.compat._errors import SafetensorError, require, translated
-from tensorkeep.compat._frameworks import NUMPY, Converter
-from tensorkeep.errors import addressing, quoted
-from tensorkeep.format import dtypes, records
-from tensorkeep.format.dtypes import Spec, unpaired, unsupported_dtype
-from tensorkeep.storage.local import LocalPath
-from tensorkeep.storage.source import Buffer
-from tensorkeep.tensor.stored import Stored
-from tensorkeep.write.intake import take_in
-from tensorkeep.write.plan import FilePlan
-from tensorkeep.write.prepared import write_file
-from tensorkeep.write.save import to_bytes
+from .._core.header import dtypes, records
+from .._core.header.dtypes import Spec, unpaired, unsupported_dtype
+from .._core.messages import addressing, quoted
+from .._core.storage.local import LocalPath
+from .._core.storage.source import Buffer
+from .._core.tensor.stored import Stored
+from .._core.writer.intake import take_in
+from .._core.writer.plan import FilePlan
+from .._core.writer.save import to_bytes
+from .._core.writer.writing import write_file
+from ._errors import SafetensorError, require, translated
+from ._frameworks import NUMPY, Converter
 
 Metadata = dict[str, str] | None
 Filename = str | os.PathLike[str]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorkeep.compat import _reading, _writing
-from tensorkeep.compat._frameworks import NUMPY
-from tensorkeep.compat._reading import safe_open
-from tensorkeep.compat._writing import Filename, Metadata
-from tensorkeep.format.dtypes import BY_CODE
+from .._core.header.dtypes import BY_CODE
+from . import _reading, _writing
+from ._frameworks import NUMPY
+from ._reading import safe_open
+from ._writing import Filename, Metadata
 
 __all__ = ["load", "load_file", "safe_open", "save", "save_file"]
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorkeep.compat import _reading, _writing
-from tensorkeep.compat._frameworks import TENSORFLOW
-from tensorkeep.compat._reading import safe_open
-from tensorkeep.compat._writing import Filename, Metadata
+from . import _reading, _writing
+from ._frameworks import TENSORFLOW
+from ._reading import safe_open
+from ._writing import Filename, Metadata
 
 __all__ = ["load", "load_file", "safe_open", "save", "save_file"]
 

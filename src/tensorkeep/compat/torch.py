@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from tensorkeep.compat import _reading, _writing
-from tensorkeep.compat._frameworks import TORCH
-from tensorkeep.compat._reading import safe_open
-from tensorkeep.compat._writing import Filename, Metadata
-from tensorkeep.errors import listed, quoted
-from tensorkeep.format.dtypes import BY_TORCH_NAME
-from tensorkeep.format.strides import span
-from tensorkeep.frameworks.torch import FRAMEWORK
+from .._core.frameworks.torch import FRAMEWORK
+from .._core.header.dtypes import BY_TORCH_NAME
+from .._core.header.strides import span
+from .._core.messages import listed, quoted
+from . import _reading, _writing
+from ._frameworks import TORCH
+from ._reading import safe_open
+from ._writing import Filename, Metadata
 
 __all__ = [
     "load",

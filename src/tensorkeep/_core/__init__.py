@@ -1,0 +1,1 @@
+"""The core: a header codec, a reader and a writer, and the lazy tensors that pass between them."""

@@ -1,0 +1,1 @@
+"""What knows of models: LoRA, model folders, and the layouts of frameworks."""

@@ -1,0 +1,166 @@
+"""Asks transformers how it loads a model. This is the only module that imports it.
+
+Its rules of conversion are not public, and importing them takes seconds, so this runs only where
+names and shapes cannot decide. The model is built on the meta device, from transformers' own
+classes: never from remote code, a hub kernel, or a library that the config names.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ..._core.header.dtypes import Shape
+from ..._core.messages import quoted
+from .conversion import Conversion, LiveModel
+
+# peft's task_type -> transformers' table of class names.
+_TASKS = {
+    "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
+    "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES",
+    "SEQ_CLS": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES",
+    "TOKEN_CLS": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES",
+    "QUESTION_ANS": "MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES",
+    "FEATURE_EXTRACTION": "MODEL_MAPPING_NAMES",
+}
+_NEVER_PASSED = ("auto_map", "quantization_config", "_implementation")
+
+
+class UnknownModelError(Exception):
+    """transformers cannot say. The message completes a sentence about why."""
+
+
+def class_names(config: Mapping[str, Any], adapter: Mapping[str, Any]) -> list[str]:
+    """The classes that the adapter may have been trained on, the likeliest first."""
+    recorded = adapter.get("auto_mapping")
+    names = [recorded.get("base_model_class")] if isinstance(recorded, Mapping) else []
+    if table := _TASKS.get(str(adapter.get("task_type"))):
+        try:
+            from transformers.models.auto import modeling_auto
+        except ImportError:
+            raise _not_installed() from None
+        names.append(getattr(modeling_auto, table).get(str(config.get("model_type"))))
+    names += config["architectures"] if isinstance(config.get("architectures"), list) else []
+    return list(dict.fromkeys(name for name in names if isinstance(name, str)))
+
+
+def _not_installed() -> UnknownModelError:
+    return UnknownModelError("install tensorkeep's extra `transformers`, which can look them up")
+
+
+def models(
+    config: Mapping[str, Any], adapter: Mapping[str, Any], shapes: Mapping[str, Shape]
+) -> Iterator[LiveModel]:
+    """A description of each such class, for a checkpoint with these stored `shapes`."""
+    if not isinstance(config.get("model_type"), str):
+        raise UnknownModelError("put the model's config.json beside its weights")
+    try:
+        import torch
+        import transformers
+        from transformers import conversion_mapping, core_model_loading
+    except ImportError:
+        raise _not_installed() from None
+    fields, failure = _cleaned(config), "it has no class for it"
+    for name in class_names(config, adapter):
+        try:
+            kind = getattr(transformers, name, None) if name[:1].isupper() else None
+            if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+                model_class: Any = kind
+                settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(dict(fields))
+                if not isinstance(settings, model_class.config_class):
+                    settings = settings.get_text_config()
+                with torch.random.fork_rng(devices=[]), torch.device("meta"):
+                    model = model_class._from_config(settings, attn_implementation="eager")
+                rules = conversion_mapping.get_model_conversion_mapping(model)
+                described = _described(model, rules, shapes, core_model_loading)
+            else:
+                continue
+        except Exception as error:  # its own code, on a config from anywhere
+            failure = f"building {name} raised {quoted(repr(error))}"
+            continue
+        failure = ""
+        yield described
+    if failure:
+        raise UnknownModelError(f"use a release of transformers that knows this model ({failure})")
+
+
+def _cleaned(config: Mapping[str, Any]) -> dict[str, Any]:
+    def clean(fields: dict[str, Any]) -> dict[str, Any]:
+        is_foreign = fields.get("use_timm_backbone") or "timm" in str(fields.get("model_type"))
+        if is_foreign or (fields.get("backbone") and not fields.get("backbone_config")):
+            raise UnknownModelError("merge with peft, since another library builds this model")
+        kept = {key: value for key, value in fields.items() if not key.endswith(_NEVER_PASSED)}
+        return kept | ({"use_pretrained_backbone": False} if "backbone" in kept else {})
+
+    cleaned: dict[str, Any] = json.loads(json.dumps(config), object_hook=clean)
+    return cleaned
+
+
+def _conversions(
+    model: Any, rules: list[Any], shapes: Mapping[str, Shape], core: Any
+) -> list[Conversion]:
+    state = model.state_dict(keep_vars=True)
+    renamings = [rule for rule in rules if isinstance(rule, core.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, core.WeightConverter)]
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    prefix = model.base_model_prefix
+    found: dict[str, dict[str | None, list[str]]] = {}
+    for name in sorted(shapes, key=core.dot_natural_key):
+        live, pattern = core.rename_source_key(name, renamings, converters, prefix, state)
+        if live not in state and name in state:
+            live, pattern = core.rename_source_key(name, [], [], prefix, state)
+        if live in state:
+            found.setdefault(live, {}).setdefault(pattern, []).append(name)
+    conversions = []
+    for live, groups in found.items():
+        if None in groups:
+            conversions.append(Conversion([groups[None][:1]], [], [live]))
+        else:
+            rule = by_pattern[next(iter(groups))]
+            stored = [groups[pattern] for pattern in rule.source_patterns if pattern in groups]
+            conversions.append(_conversion(rule, stored, live, state, shapes))
+    return conversions
+
+
+def _described(model: Any, rules: list[Any], shapes: Mapping[str, Shape], core: Any) -> LiveModel:
+    state, conversions = model.state_dict(keep_vars=True), _conversions(model, rules, shapes, core)
+    inputs_first = {
+        f"{path}.{name}"
+        for path, module in model.named_modules(remove_duplicate=False)
+        if type(module).__name__ == "Conv1D" or getattr(module, "is_transposed", False)
+        for name, _ in module.named_parameters(recurse=False)
+    }
+    ties: dict[int, list[str]] = {}
+    for name, value in state.items():
+        ties.setdefault(id(state.get(model.all_tied_weights_keys.get(name), value)), []).append(
+            name
+        )
+    table = None
+    with suppress(NotImplementedError):
+        if model.config.to_dict().get("tie_word_embeddings"):  # which is what peft goes by
+            table = model.get_input_embeddings()
+    embeddings = [f"{path}.weight" for path, module in model.named_modules() if module is table]
+    shared = [names for names in ties.values() if names[1:]]
+    return LiveModel(
+        conversions, list(state), frozenset(inputs_first), shared, min(embeddings, default=None)
+    )
+
+
+def _conversion(
+    rule: Any, stored: list[list[str]], first: str, state: Any, shapes: Mapping[str, Shape]
+) -> Conversion:
+    live = [first.replace(rule.target_patterns[0], target) for target in rule.target_patterns]
+    steps: list[tuple[Any, ...]] = []
+    for operation in rule.operations:
+        kind = type(operation).__name__
+        if kind in ("MergeModulelist", "Concatenate"):
+            steps.append(("stack" if kind == "MergeModulelist" else "join", operation.dim))
+        elif kind in ("Chunk", "Split") and len(set(live)) > 1 and set(live) <= state.keys():
+            steps.append(("cut", operation.dim, [state[n].shape[operation.dim] for n in live]))
+        elif kind != "Transpose":
+            steps.append((kind,))
+        elif not operation.check_dims or shapes[stored[0][0]] != tuple(state[first].shape):
+            steps.append(("swap", operation.dim0, operation.dim1))
+    return Conversion(stored, steps, live)

@@ -1,1 +1,0 @@
-"""Makes deltas, and applies them to live tensors. `read/delta.py` opens and applies them lazily."""

@@ -1,1 +1,0 @@
-"""Bytes to values and back, with no I/O."""
