@@ -47,6 +47,7 @@ import torch, safetensors.torch as reference_torch, tensorkeep.compat.torch as c
 BIG = "tensors = {f'layer.{i}.weight': np.full((1024, 1024), i + 0.5, 'f4') for i in range(256)}\n"
 MANY = "tensors = {f'model.layers.{i}.weight': np.full((4, 4), i, 'f4') for i in range(%d)}\n"
 TEN = "tensors = {f'layer.{i}.weight': np.ones((64, 16 * (1 + i % 5)), 'f4') for i in range(10)}\n"
+TWO = "tensors = {name: np.ones(1024, 'f4') for name in 'ab'}\n"
 SAVE = "reference.save_file(tensors, path)"
 MODEL = """
 import huggingface_hub, shutil
@@ -58,6 +59,8 @@ DATA = {
     "pt": TORCH + BIG + "torch.save({k: torch.from_numpy(v) for k, v in tensors.items()}, path)",
     "many": MANY % 100_000 + SAVE,
     "ten": TEN + SAVE,
+    "two": TWO + SAVE,
+    "table": "tensors = {'t': np.ones((250_000, 256), 'f4')}\n" + SAVE,
     "model": MODEL,
     "many-shards": MANY % 100_000 + "tk.save(tensors, path, max_shard_size=800_000)",
     "shards": BIG + "tk.save(tensors, path, max_shard_size='256MiB')",
@@ -75,6 +78,32 @@ MAP = "np.memmap(path, 'u1', 'r')"
 COPY_FILE = "bare_write([np.memmap(path, 'u1', 'r')])"
 IN_MEMORY = "np.concatenate(list(tensors.values()))"
 AS_TORCH = TORCH + BIG + "state = {k: torch.from_numpy(v) for k, v in tensors.items()}"
+ROWS = """
+rows = np.random.default_rng(0).integers(250_000, size=2048)
+mapped, read = tk.open(path).sliced("t"), tk.open(path, mode="copy").sliced("t")
+table, start, fd = tk.load(path)["t"], tk.Header.read(path).data_start, os.open(path, os.O_RDONLY)
+
+def loop():
+    out = np.empty((len(rows), 256), "f4")
+    for place, row in zip(out, rows.tolist()):
+        os.preadv(fd, [place], start + row * 1024)
+    return out
+"""
+STREAMS = """
+import subprocess
+
+def piped(read):
+    with subprocess.Popen(["cat", path], stdout=subprocess.PIPE) as sender:
+        read(sender.stdout)
+
+def each_tensor(stream):
+    for _ in tk.iter_load(stream):
+        pass
+
+def drain(file):
+    while file.read(4 << 20):
+        pass
+"""
 
 CASES = {
     "load": Case("Load 1 GiB (both lazy)", "torch loader", "big", LOAD, TORCH_LOAD, MAP, TORCH),
@@ -311,6 +340,61 @@ CASES = {
         "b''.join(tensors.values())",
         TEN,
         repeat=2000,
+    ),
+    "two-load": Case(
+        "Load two tensors of 4 KiB", "numpy loader", "two", LOAD, NUMPY_LOAD, repeat=3000
+    ),
+    "two-loads": Case(
+        "Load them from bytes",
+        "numpy loader",
+        "two",
+        "tk.loads(data)",
+        "reference.load(data)",
+        setup="data = open(path, 'rb').read()",
+        repeat=3000,
+    ),
+    "two-dumps": Case(
+        "Save them to bytes",
+        "numpy writer",
+        "none",
+        "tk.dumps(tensors)",
+        "reference.save(tensors)",
+        setup=TWO,
+        repeat=3000,
+    ),
+    "rows-map": Case(
+        "2,048 random rows, from a map",
+        "numpy's indexing",
+        "table",
+        "mapped[rows]",
+        "table[rows]",
+        setup=ROWS,
+        repeat=200,
+    ),
+    "rows-read": Case(
+        "2,048 random rows, by reads",
+        "a loop of `preadv`",
+        "table",
+        "read[rows]",
+        "loop()",
+        setup=ROWS,
+        repeat=20,
+    ),
+    "iter-load": Case(
+        "`iter_load` of 1 GiB from a pipe",
+        "reading the pipe",
+        "big",
+        "piped(each_tensor)",
+        "piped(drain)",
+        setup=STREAMS,
+    ),
+    "as-file": Case(
+        "Read all of `as_file`, 1 GiB",
+        "reading the file",
+        "big",
+        "drain(tk.as_file(tk.open(path)))",
+        "drain(open(path, 'rb'))",
+        setup=STREAMS,
     ),
     "compat-torch": Case(
         "Drop-in: load 1 GiB (both lazy)",

@@ -11,7 +11,8 @@ from pathlib import Path
 from timing import run_python
 
 SCRIPT = """
-import os, sys, time, numpy as np, tensorkeep as tk
+import os, shutil, sys, time, numpy as np, tensorkeep as tk
+from collections import deque
 os.chdir(sys.argv[1])
 rows = lambda: (np.full((256, 16384), i, "f4") for i in range(64))
 lazy = {{f"t{{i}}": tk.Lazy("float32", (16384, 16384), rows) for i in range(int(sys.argv[2]))}}
@@ -33,6 +34,8 @@ JOBS = {
     "Reshard": "tk.save(tk.open('a'), 'b', max_shard_size='512MiB')",
     "Merge": "tk.save(tk.merge('b', {'x': np.ones(1)}), 'out')",
     "Verify": "assert tk.verify('a').checked == len(lazy)",
+    "Read all of `as_file`": "shutil.copyfileobj(tk.as_file(tk.open('a')), open(os.devnull, 'wb'))",
+    "`iter_load` from a pipe": "pipe = os.popen('cat a'); deque(tk.iter_load(pipe.buffer), 0)",
     "Compare": "assert tk.diff('a', 'b').equal",
     "Average two": "tk.save(tk.combine(lambda a, b: (a + b) / 2, 'a', 'b'), 'out')",
     "Merge a LoRA": "tk.save(weights().adapt(tk.adapters.lora(LORA)), 'out')",

@@ -9,7 +9,7 @@ import atheris
 with atheris.instrument_imports(include=["tensorkeep"]):
     import tensorkeep as tk
     import tensorkeep._core.reader.distributed
-    import tensorkeep._core.reader.numpy
+    import tensorkeep._core.reader.npy
     import tensorkeep._core.reader.pytorch
 
 from targets import TARGETS

@@ -98,6 +98,29 @@ def records_seeds():
     return [text.encode() for text in (aliases, f"\n{checksums}", f"{aliases}\n\n{tree}")]
 
 
+class Pipe(io.BytesIO):
+    def seekable(self):
+        return False
+
+
+def fuzz_stream(data):
+    """A stream gives what the same bytes do as a file, up to where that file ends."""
+    tk.verify(Pipe(data))
+    stream = Pipe(data)
+    given = {name: array.tobytes() for name, array in tk.iter_load(stream)}
+    try:
+        others = [tk.loads(data[: stream.tell()]), tk.load(Pipe(data))]
+    except tk.Error as error:
+        raise AssertionError("iter_load took what load refuses") from error
+    for other in others:
+        assert given == {name: array.tobytes() for name, array in other.items()}
+
+
+def stream_seeds():
+    arrays = {"w": W, "tied": W, "view": W.T, "none": W[:0], "p": np.zeros(4, "float4_e2m1fn")}
+    return [tk.dumps(arrays, dedup="views", checksums=has) + b"more" for has in (False, True)]
+
+
 def fuzz_index(data):
     fast = index.parse_runs(data)
     try:
@@ -300,6 +323,7 @@ TARGETS = {
     "delta": (fuzz_delta, delta_seeds),
     "header": (fuzz_header, header_seeds),
     "records": (fuzz_records, records_seeds),
+    "stream": (fuzz_stream, stream_seeds),
     "index": (fuzz_index, index_seeds),
     "pickle": (fuzz_pickle, pickle_seeds),
     "zip": (fuzz_file, zip_seeds),

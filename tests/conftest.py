@@ -34,7 +34,8 @@ LIBRARIES = {
     "tqdm": "tqdm",
     **{name: name for name in ("accelerate", "aiohttp", "dill", "gcsfs", "gguf", "h5py", "mypy")},
     **{name: name for name in ("auto_round", "bitsandbytes", "compressed_tensors", "diffusers")},
-    **{name: name for name in ("adlfs", "lightning", "peft", "urllib3")},
+    **{name: name for name in ("adlfs", "boto3", "lightning", "peft", "requests", "urllib3")},
+    "pyinstaller": "PyInstaller",
     "mlx": "mlx.core",
 }
 NEEDS = {"reference_torch": "torch", "framework": "tensorflow"}

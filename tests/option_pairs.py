@@ -13,7 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-from support import assert_same, header_of
+from support import Unseekable, assert_same, header_of
 
 import tensorkeep as tk
 
@@ -202,6 +202,7 @@ OPTIONS = {
     "store": [False, True],
     "metadata": [False, True],
     "progress": [False, True],
+    "align": [8, 64],
 }
 
 
@@ -244,6 +245,7 @@ def options_of(case, model):
         "max_shard_size": SHARD_BYTES if case.shards else None,
         "checksums": case.checksums,
         "durable": case.durable,
+        "align": case.align,
         "metadata": METADATA if case.metadata else None,
         "progress": (lambda *step: model.progress.append(step)) if case.progress else None,
     }
@@ -272,6 +274,12 @@ def judge(dest, case, model, reference):
         arrays, metadata = reference.load(data), header_of(data).get("__metadata__", {})
         assert not stored.keys() & arrays.keys()
         stored |= arrays
+        for name, array in arrays.items():
+            start = (
+                8 + int.from_bytes(data[:8], "little") + header_of(data)[name]["data_offsets"][0]
+            )
+            is_aligned = case.align > 8 and array.nbytes % case.align == 0
+            assert start % (case.align if is_aligned else array.itemsize) == 0
         homes |= dict.fromkeys(arrays, file)
         records = {k: json.loads(v) for k, v in metadata.items() if k.startswith("tensorkeep.")}
         assert {k: metadata[k] for k in metadata.keys() - records.keys()} == (
@@ -301,6 +309,9 @@ def judge(dest, case, model, reference):
             assert any(name.endswith(".row") for name in aliases) == (case.dedup == "views")
 
     assert_same(tk.load(dest, mode="copy", verify=True), model.arrays)
+    assert tk.fingerprint(dest) == tk.fingerprint(model.arrays)
+    if not index:
+        assert_same(dict(tk.iter_load(Unseekable(*files.values()))), model.arrays)
     assert tk.verify(dest) == tk.Verification([], len(model.arrays) if model.has_checksums else 0)
     if case.tree:
         flat = tk.flatten(tk.load_tree(dest, mode="copy"))

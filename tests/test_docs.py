@@ -53,6 +53,17 @@ def test_the_guide_runs(page, torch, fsspec, gguf, lightning, accelerate, jax):
     assert written and all(tk.verify(file).ok for file in written)
 
 
+def test_the_embedding_guide_runs():
+    page = run(blocks("docs/embedding.md", "python"))
+    with pytest.raises(ValueError, match="too large"):
+        page["accept"](tk.dumps(dict.fromkeys("abc", np.ones(1000, "u1"))), 2000)
+
+
+def test_the_example_server_runs(fsspec, urllib3, capsys):
+    runpy.run_path(str(ROOT / "examples" / "server.py"), run_name="__main__")
+    assert "[4, 5, 6, 7]], dtype=bfloat16" in capsys.readouterr().out
+
+
 def test_the_first_page_runs_without_torch():
     run([block for block in blocks("docs/guide.md", "python") if "torch" not in block])
     assert tk.verify("shards").ok
@@ -85,7 +96,7 @@ MEMBERS = {
     for name, member in (vars(kind).items() if inspect.isclass(kind) else ())
     if name[0] != "_" and (inspect.isfunction(member) or isinstance(member, property))
 }
-WITH_ONE_EXAMPLE = ("Writer", "BackgroundSaver", "CheckpointManager", "RandomState")
+WITH_ONE_EXAMPLE = ("Header", "Writer", "BackgroundSaver", "CheckpointManager", "RandomState")
 EXAMPLES = {name: own for name, own in (PUBLIC | MEMBERS).items() if ">>>" in (own.__doc__ or "")}
 
 

@@ -1,10 +1,22 @@
 """What a program that imports the library may rely on."""
 
 import inspect
+import io
+import pickle
+import re
+import runpy
 import shutil
+import subprocess
+import sys
+import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
-from support import run_python
+import numpy as np
+import pytest
+from support import W, assert_same, run_python
 
 import tensorkeep as tk
 
@@ -82,3 +94,98 @@ def test_a_plain_copy_works_under_another_name(tmp_path):
         assert _cli.main(["verify", "shards"]) == 0
     """
     assert "ok" in run_python(code, tmp_path)
+
+
+@contextmanager
+def held_up(work):
+    """Runs `work(pause)` on a thread, which stays in `pause` until the block ends."""
+    waiting, release = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(work, lambda: waiting.set() or release.wait())
+        try:
+            assert waiting.wait(60)
+            yield
+        finally:
+            release.set()
+    result.result()
+
+
+def slow_file(pause):
+    class Slow(io.BytesIO):
+        def read(self, size):
+            pause()
+            return super().read(size)
+
+    tk.load(Slow(tk.dumps({"w": W})))
+
+
+def slow_client(pause):
+    class Slow:
+        sent = 0
+
+        def write(self, data):
+            self.sent += len(data)
+            if self.sent > 200:
+                pause()
+            return len(data)
+
+    tk.save({"w": tk.Lazy("u1", (4, 200), lambda: iter(np.zeros((4, 1, 200), "u1")))}, Slow())
+
+
+@pytest.mark.parametrize("slow", [slow_file, slow_client])
+def test_a_slow_file_or_client_stalls_no_other_thread(slow, tiny_chunks):
+    def other():
+        return tk.dumps(tk.open(io.BytesIO(tk.dumps({"w": W}))).map(np.negative))
+
+    with ThreadPoolExecutor(1) as pool, held_up(slow):
+        assert pool.submit(other).result(60) == tk.dumps({"w": -W})
+
+
+def test_shards_save_where_there_are_no_hard_links(dest, monkeypatch):
+    monkeypatch.delattr("os.link")
+    for step in (1, 2):
+        tk.save({"a": W + step, "b": W - step}, dest, max_shard_size=24)
+    assert_same(tk.load(dest), {"a": W + 2, "b": W - 2})
+
+
+@pytest.mark.slow
+def test_a_pyinstaller_build_reads_every_format_with_no_hook(pyinstaller, tmp_path):
+    app = """
+        import io, pickle, sys
+        import numpy as np, tensorkeep as tk
+
+        arrays = {"w": np.arange(3.0)}
+        np.savez("m.npz", **arrays)
+        tk.save(tk.open("m.npz").cast("bfloat16"), "shards", max_shard_size=10)
+        with tk.CheckpointManager("run") as manager:
+            manager.save(1, arrays)
+        for source in ("shards", pickle.dumps(arrays), tk.as_file(arrays), manager.path(1)):
+            print(sys.frozen, tk.load(source)["w"].tolist())
+    """
+    (tmp_path / "app.py").write_text(textwrap.dedent(app))
+    # The guide's own command, on a copy, since PyInstaller cannot follow an editable install.
+    shutil.copytree(Path(tk.__file__).parent, tmp_path / "tensorkeep")
+    guide = (Path(__file__).parents[1] / "docs" / "embedding.md").read_text("utf-8")
+    [flags] = re.findall(r"```sh\npyinstaller (.*?)```", guide.replace("\\\n", ""), re.DOTALL)
+    subprocess.run([sys.executable, "-m", "PyInstaller", *flags.split()], cwd=tmp_path, check=True)
+    shutil.rmtree(tmp_path / "tensorkeep")
+    printed = subprocess.check_output([tmp_path / "dist/app/app"], cwd=tmp_path, text=True)
+    assert printed == "True [0.0, 1.0, 2.0]\n" * 4
+
+
+def test_the_example_server_checks_an_upload_and_serves_its_cast(
+    tmp_path, requests, fsspec, urllib3
+):
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "server.py"))
+    big = np.arange(3_000_000, dtype="f4").reshape(3000, 1000)
+    good, ties = tk.dumps({"w": big}, checksums=True), dict.fromkeys(map(str, range(99)), big)
+    with example["serving"](tmp_path) as url:
+        for body in (pickle.dumps({"w": W}), good[:-1], good[:-1] + b"\0", tk.dumps(ties)):
+            assert requests.put(f"{url}/m", data=body).status_code == 400
+        assert not list(tmp_path.iterdir()) and requests.get(f"{url}/m").status_code == 404
+        assert requests.put(f"{url}/m", data=good).status_code == 201
+        with tk.open(f"{url}/m") as served:
+            assert_same(served.sliced("w")[2990:], big[2990:].astype("bfloat16"))
+        assert_same(
+            tk.load(requests.get(f"{url}/m", stream=True).raw), {"w": big.astype("bfloat16")}
+        )

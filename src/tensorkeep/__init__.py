@@ -18,8 +18,10 @@ if _typing.TYPE_CHECKING:
     from . import adapters
     from ._core.checkpoint import Checkpoint, Sliced
     from ._core.produced import Lazy
-    from ._core.reader.opener import load, loads, open
+    from ._core.reader.header import Header
+    from ._core.reader.opener import iter_load, load, loads, open
     from ._core.tensor.table import TensorInfo
+    from ._core.writer.as_file import as_file
     from ._core.writer.save import dumps, save
     from ._core.writer.spooling import Writer
     from ._core.writer.writing import SaveResult
@@ -27,6 +29,7 @@ if _typing.TYPE_CHECKING:
     from ._deltas.making import save_delta
     from ._edit.combine import combine
     from ._edit.diff import Change, Diff, diff
+    from ._edit.fingerprint import fingerprint
     from ._edit.merge import merge
     from ._edit.update import set_metadata, update
     from ._edit.verify import Verification, verify
@@ -40,7 +43,7 @@ if _typing.TYPE_CHECKING:
     from ._state.trees import load_tree, save_tree
 else:
 
-    def __getattr__(name: str) -> object:
+    def __getattr__(name: str) -> object:  # noqa: C901 (it is a table)
         """Import on first use, so that a program pays only for what it calls.
 
         These are import statements, and not names in strings, so that freezing tools follow them.
@@ -50,7 +53,13 @@ else:
                 from .adapters import __name__ as full_name
 
                 return _sys.modules[full_name]
-            case "open" | "load" | "loads":
+            case "Header":
+                from ._core.reader import header as module
+            case "as_file":
+                from ._core.writer import as_file as module
+            case "fingerprint":
+                from ._edit import fingerprint as module
+            case "open" | "load" | "loads" | "iter_load":
                 from ._core.reader import opener as module
             case "Checkpoint" | "Sliced" | "TensorInfo":
                 from ._core import checkpoint as module
@@ -103,6 +112,7 @@ __all__ = [
     "Diff",
     "Error",
     "FormatError",
+    "Header",
     "Lazy",
     "PerRank",
     "RandomState",
@@ -117,10 +127,13 @@ __all__ = [
     "Writer",
     "adapters",
     "apply_delta",
+    "as_file",
     "combine",
     "diff",
     "dumps",
+    "fingerprint",
     "flatten",
+    "iter_load",
     "load",
     "load_into",
     "load_tree",

@@ -434,3 +434,30 @@ def test_verify_finite_goes_on_past_a_delta(cli, capsys):
     tk.save_delta({"w": W}, "delta", base={"w": -W})
     assert main(["verify", "delta", "a", "--finite", "--json"]) == 2
     assert [own["ok"] for own in json.loads(capsys.readouterr().out)["sources"]] == [False, True]
+
+
+def piped(line, data):
+    return subprocess.run([*COMMAND, *line.split()], input=data, capture_output=True, check=False)
+
+
+def test_inspect_gives_offsets_from_the_start_of_a_file_on_a_pipe():
+    data = tk.dumps({"a": W, "b": -W})
+    found = json.loads(piped("inspect - --json", data[:-48]).stdout)["tensors"]["b"]
+    assert data[found["start"] : found["stop"]] == (-W).tobytes()
+
+
+def test_verify_and_convert_take_a_pipe(path):
+    data = tk.dumps({"w": W}, checksums=True)
+    assert tk.fingerprint(data).encode() in piped("verify - --fingerprint", data).stdout
+    outcomes = [piped("verify -", given).returncode for given in (data, data[:-1], data + b"x")]
+    assert outcomes == [0, 1, 1]
+    subprocess.run([*COMMAND, "convert", "-", path, "--align", "4096"], input=data, check=True)
+    assert path.read_bytes()[4096:] == W.tobytes()
+
+
+def test_an_upload_of_another_format_does_not_pass(cli):
+    Path("upload.safetensors").write_bytes(Path("t.pt").read_bytes())
+    assert "is named as safetensors" in cli("verify upload.safetensors", 1)
+    assert "not a safetensors file" in cli("verify t.pt --format safetensors", 1)
+    for line in ("inspect t.pt", "convert t.pt out", "diff a t.pt"):
+        assert "not a safetensors file" in cli(f"{line} --format safetensors", 2)

@@ -55,7 +55,9 @@ def run(args: argparse.Namespace) -> int:
     model = None
     if args.copy_files:
         model = _model_folder(result, [opened[0], *[lora for lora, _ in adapters]], folder, args)
-    options = SaveOptions(dedup=args.dedup, checksums=args.checksums, max_shard_size=size)
+    options = SaveOptions(
+        dedup=args.dedup, checksums=args.checksums, max_shard_size=size, align=args.align
+    )
     if naming:
         stem = args.stem or (model.stem if model else None)
         options = options._replace(stem=stem, variant=args.variant)

@@ -122,6 +122,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("writing").add_argument
     add("--delta-from", metavar="BASE", help="write only what differs from BASE, as a delta")
     add("--max-shard-size", metavar="SIZE", help="such as 5GB or 2GiB")
+    add("--align", type=int, default=8, metavar="N", help="start the data at a multiple of N bytes")
     add(
         "--dedup",
         choices=["tied", "views", "none"],

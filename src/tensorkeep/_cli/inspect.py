@@ -57,7 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    [checkpoint] = sources.open_all([args.source], args, takes_delta=not args.stats)
+    [checkpoint] = sources.open_all(
+        [args.source], args, takes_delta=not args.stats, reads_data=args.stats
+    )
     contents = contents_of(checkpoint)
     if contents.delta is not None:
         delta.show(Delta(contents, contents.label), args.select, args.json)
@@ -131,6 +133,8 @@ def _as_json(checkpoint: Checkpoint, stats: dict[str, Stats] | None) -> dict[str
         name: {"dtype": info.code, "shape": list(info.shape), "nbytes": info.nbytes}
         for name, info in checkpoint.infos.items()
     }
+    for name, place in _places(checkpoint).items():
+        tensors[name] |= place
     for name, summary in (stats or {}).items():
         tensors[name]["stats"] = asdict(summary)
     return {
@@ -139,6 +143,20 @@ def _as_json(checkpoint: Checkpoint, stats: dict[str, Stats] | None) -> dict[str
         "tensors": tensors,
         **({"values": json_values(plain)} if (plain := _plain_values(checkpoint)) else {}),
     }
+
+
+def _places(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+    """Where each tensor's bytes lie in a safetensors file. A shard's tensors name their file."""
+    contents = contents_of(checkpoint)
+    if contents.is_foreign:
+        return {}
+    places: dict[str, dict[str, Any]] = {}
+    for name, entry in contents.table.items():
+        if extent := entry.tensor.extent():
+            places[name] = {"start": extent.offset, "stop": extent.offset + extent.size}
+            if extent.source.label != contents.label:
+                places[name]["file"] = extent.source.label
+    return places
 
 
 def _type_and_shape(info: TensorInfo | None) -> list[str]:

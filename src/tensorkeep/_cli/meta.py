@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         )
     way_out = "To change it, first write a sound copy with convert --repair."
     with redirecting("--repair", way_out) if args.set or args.delete else nullcontext():
-        metadata = dict(sources.open_all([args.source], args)[0].metadata)
+        metadata = dict(sources.open_all([args.source], args, reads_data=False)[0].metadata)
     for key in args.delete:
         if key not in metadata:
             raise KeyError(

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import shutil
 import sys
-from typing import Any
+from typing import Any, get_args
 
 from .._core.checkpoint import Checkpoint
-from .._core.reader import opener
-from .._core.reader.opener import open_delta_too
+from .._core.options import FormatName
+from .._core.reader import sniff
+from .._core.reader.opener import open_with
 from .._core.reader.subtree import FlatSourceError
+from .._core.storage.local_sources import Spooled, can_seek, label_of
 from .._core.storage.locating import locate
+from .._core.storage.source import CHUNK_BYTES
 
 HELP = (
     "a safetensors, PyTorch or numpy file, a shard index, a folder, a URL, or - for standard input"
@@ -26,6 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser, root: bool = True) -> None:
             help="take this part of nested state; repeat to go deeper",
         )
     parser.add_argument(
+        "--format", choices=get_args(FormatName), help="refuse a file of any other format"
+    )
+    parser.add_argument(
         "--stem", help="which of a folder's checkpoints, such as diffusion_pytorch_model"
     )
     parser.add_argument("--variant", help="which variant in a folder, such as fp16")
@@ -39,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser, root: bool = True) -> None:
 def options(name: str, args: argparse.Namespace) -> Any:
     """--stem and --variant apply to the folders among the sources."""
     chosen = (args.stem or args.variant) and is_folder(name)
-    return {"repair": args.repair} | (
+    return {"repair": args.repair, "format": args.format} | (
         {"stem": args.stem, "variant": args.variant} if chosen else {}
     )
 
@@ -52,25 +59,36 @@ def is_folder(name: str) -> bool:
 
 
 def open_all(
-    names: list[str], args: argparse.Namespace, takes_delta: bool = False
+    names: list[str], args: argparse.Namespace, takes_delta: bool = False, reads_data: bool = True
 ) -> list[Checkpoint]:
     """--root applies to the nested sources among them, and there must be one."""
     opened = []
     refusals = []
     for name in names:
-        given, keywords = source(name), options(name, args)
+        root = getattr(args, "root", None)
+        given, keywords = source(name, not reads_data and not root), options(name, args)
+        # A server with no ranges is downloaded only for its data.
+        streams = "once" if reads_data or name == "-" else None
         try:
-            rooted = {"root": getattr(args, "root", None), **keywords}
-            opened.append(
-                open_delta_too(given, rooted) if takes_delta else opener.open(given, **rooted)
-            )
+            rooted = {"root": root, **keywords}
+            opened.append(open_with(given, rooted, allows_delta=takes_delta, streams=streams))
         except FlatSourceError as error:
             refusals.append(error)
-            opened.append(opener.open(given, **keywords))
+            opened.append(open_with(given, keywords, streams=streams))
     if len(refusals) == len(names):
         raise refusals[0]
     return opened
 
 
-def source(argument: str) -> str | bytes:
-    return sys.stdin.buffer.read() if argument == "-" else argument
+def source(argument: str, is_read_once: bool = False) -> Any:
+    """For `-`, standard input. What must be read out of order waits in a temporary file."""
+    if argument != "-":
+        return argument
+    stream: Any = sys.stdin.buffer
+    if can_seek(stream) and not stream.tell():
+        return stream
+    if is_read_once and not can_seek(stream) and sniff.container(stream.peek(9)) == "safetensors":
+        return stream
+    spooled = Spooled("view", label_of(stream))
+    shutil.copyfileobj(stream, spooled.file, CHUNK_BYTES)
+    return spooled.finished()

@@ -9,7 +9,8 @@ from .._core.checkpoint import contents_of
 from .._core.display.outline import counted
 from .._core.errors import FormatError
 from .._core.messages import quoted, redacted
-from .._core.reader import opener
+from .._core.reader.opener import open_with
+from .._edit.fingerprint import fingerprint
 from .._edit.verify import verify
 from . import sources
 from .stats import count_nonfinite
@@ -24,6 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="+", metavar="SRC", help=sources.HELP)
     parser.add_argument(
         "--finite", action="store_true", help="also count a NaN or an infinity as a problem"
+    )
+    parser.add_argument(
+        "--fingerprint",
+        action="store_true",
+        help="also print an ID of the tensors, which is the same in any format",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
     sources.add_arguments(parser, root=False)
@@ -51,13 +57,18 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _verify(name: str, args: argparse.Namespace) -> dict[str, Any]:
-    source, options = sources.source(name), sources.options(name, args)
+    source = sources.source(name, is_read_once=not (args.finite or args.fingerprint))
+    options = sources.options(name, args)
     with progress_bar("checking") as progress:
         result = verify(source, progress=progress, **options)
-    problems, more = list(result.problems), {}
+    problems, more = list(result.problems), dict[str, Any]()
+    if args.fingerprint and result.ok:
+        more["fingerprint"] = fingerprint(source, **options)
     if args.finite and result.ok:
         with progress_bar("reading") as progress:
-            found = count_nonfinite(contents_of(opener.open(source, **options)).table, progress)
+            found = count_nonfinite(
+                contents_of(open_with(source, options, streams="once")).table, progress
+            )
         problems += [
             f"tensor {quoted(tensor)} holds {nan:,} NaN and {inf:,} infinite values"
             for tensor, (nan, inf) in found.items()
@@ -78,3 +89,5 @@ def _show(name: str, report: dict[str, Any]) -> None:
         say(f"{name}: ok (structure, and the checksums of {checked}{finite})")
     else:
         say(f"{name}: ok (structure only: it records no checksums{finite})")
+    if "fingerprint" in report:
+        say(f"  fingerprint {report['fingerprint']}")

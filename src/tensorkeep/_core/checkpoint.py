@@ -33,13 +33,15 @@ _PLAIN = OpenOptions("view", framework="numpy")
 def _read(name: str, tensor: Tensor, options: OpenOptions) -> Any:
     if options.framework == "numpy" and options.threads is None:
         return loading.read(tensor)
-    return _load(Table.of_tensors({name: tensor}), options)[name]
+    return load_table(Table.of_tensors({name: tensor}), options)[name]
 
 
-def _load(table: Table, options: OpenOptions, progress: Progress | None = None) -> dict[str, Any]:
+def load_table(
+    table: Table, options: OpenOptions, progress: Progress | None = None
+) -> dict[str, Any]:
     if progress is not None:
         with reporting(progress, lambda: table.without(table.aliases()).nbytes):
-            return _load(table, options)
+            return load_table(table, options)
     if options.framework == "numpy" and options.threads is None:
         return loading.load(table)
     with capped(options.threads):
@@ -54,8 +56,8 @@ def _load(table: Table, options: OpenOptions, progress: Progress | None = None) 
 class Sliced(Generic[T]):
     """A tensor that reads only the part that is indexed. `Checkpoint.sliced` returns one.
 
-    It takes numpy's basic indexing, or a list of rows on the first axis. It also reads small gaps,
-    where that costs less than skipping them.
+    It takes numpy's basic indexing, or an array of rows, of any shape, on the first axis. It also
+    reads small gaps, where that costs less than skipping them. Its `len` is the number of rows.
 
     Attributes
     ----------
@@ -63,6 +65,8 @@ class Sliced(Generic[T]):
         The whole tensor's dtype.
     shape : tuple of int
         The whole tensor's shape.
+    ndim : int
+        The number of its axes.
     """
 
     def __init__(self, tensor: Tensor, name: str, options: OpenOptions) -> None:
@@ -71,6 +75,15 @@ class Sliced(Generic[T]):
         self._options = options
         self.dtype = tensor.dtype
         self.shape = tensor.shape
+        self.ndim = len(tensor.shape)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"Tensor {quoted(self._name)} is a scalar, which has no length.")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
 
     def __getitem__(self, index: Any) -> T:
         from .tensor.slicing import indexed, reshaped
@@ -710,9 +723,9 @@ def load_all(checkpoint: Checkpoint[Any], progress: Progress | None = None) -> d
     contents, options = contents_of(checkpoint), checkpoint._options
     table = contents.table
     if not contents.is_foreign or options.views_foreign:
-        return _load(table, options, progress)
+        return load_table(table, options, progress)
     # torch.save and np.savez cut the file short before they read the views that they were given.
-    values = _load(table.guarded(True, False), options, progress)
+    values = load_table(table.guarded(True, False), options, progress)
     if options.framework == "numpy":
         for name, array in values.items():
             array.setflags(

@@ -55,6 +55,8 @@ class OpenOptions:
     device: Any = None
     threads: int | None = None
     allows_delta: bool = False
+    streams: Literal["hold", "spool", "once"] | None = None  # see reader/streams.py; None refuses
+    checks_names: bool = False  # whether a file must be what its name says
     views_foreign: bool = False  # whether a load may give views of a PyTorch or numpy file
     wants_own_memory: bool = False  # whether reads of a caller's arrays must give copies
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,13 +13,13 @@ from . import frameworks
 from .concurrency import IN_ORDER, USER_CODE
 from .errors import add_note, public
 from .header import dtypes
-from .header.dtypes import Array, DTypeLike, Shape, Spec
+from .header.dtypes import Array, DTypeLike, Spec, checked_shape
 from .messages import not_a_name, quoted
 from .tensor import loading, user_code
 from .tensor.base import Reindex, Tensor
 from .tensor.derived import FEW_NODES
 from .tensor.stored import InMemory
-from .tensor.user_code import FunctionResult, Session, Start
+from .tensor.user_code import FunctionResult, Start
 
 
 @public
@@ -55,7 +54,8 @@ class Lazy:
     each shard that needs it.
 
     Without `concurrent`, functions run in file order, in the calling thread, and one at a time in
-    the whole process. One that has waited 30 s for its turn warns.
+    the whole process. Another may run while one is paused at a `yield`. One that has waited 30 s
+    for its turn warns.
 
     Examples
     --------
@@ -85,14 +85,6 @@ class Lazy:
 
     def __repr__(self) -> str:
         return f"Lazy({self.dtype.name}, {self.shape})"
-
-
-def checked_shape(shape: Any, dtype: dtypes.DType) -> Shape:
-    lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
-    problem = dtypes.shape_problem(lengths, dtype)
-    if problem:
-        raise ValueError(f"A tensor of shape {quoted(lengths)} {problem}.")
-    return lengths
 
 
 def is_array(value: Any) -> bool:
@@ -256,6 +248,7 @@ class Produced(FunctionResult):
         self._producer = producer
         self.inputs = inputs
         self.needs |= USER_CODE | (0 if producer.concurrent else IN_ORDER)
+        self.waits_as = None if producer.concurrent else producer.name
 
     def identity(self) -> Hashable:
         return self._producer.identity()
@@ -266,7 +259,7 @@ class Produced(FunctionResult):
     def reindex(self, how: Reindex) -> Tensor:
         return Produced(self._producer, self.inputs, self.region.then(how))
 
-    def start(self, session: Session) -> Start:
+    def start(self) -> Start:
         producer, arrays = self._producer, []
         for tensor in self.inputs:
             if tensor.nodes <= FEW_NODES or not producer.holds_inputs:
@@ -277,8 +270,6 @@ class Produced(FunctionResult):
             if arrays[-1].flags.writeable and not arrays[-1].flags.owndata:
                 # Or a function that works in place would change its own source.
                 arrays[-1] = arrays[-1].copy()
-        if not producer.concurrent:
-            session.take_turn(producer.name)
         return self._blocks(arrays)
 
     def _blocks(self, arrays: list[Array]) -> Iterator[Tensor]:

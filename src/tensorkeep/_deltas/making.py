@@ -137,7 +137,7 @@ def save_changes(
         with capped(options.threads):
             blocks, data = _compare(file.table, old, _Spool(spool), options.progress)
         watch.check()
-        files = _lay_out(blocks, data, recorded, options.max_shard_size).files
+        files = _lay_out(blocks, data, recorded, options).files
         return write(SavePlan(files, aliases), target, options._replace(progress=None))
 
 
@@ -270,13 +270,14 @@ def _compare(
 
 
 def _lay_out(
-    blocks: Array, data: Tensor, metadata: dict[str, str], shard_size: int | None
+    blocks: Array, data: Tensor, metadata: dict[str, str], options: SaveOptions
 ) -> SavePlan:
     tensors: dict[str, Tensor] = {BLOCKS: InMemory(blocks, BLOCKS)}
-    size = max(1, data.spec.size)
+    size, shard_size = max(1, data.spec.size), options.max_shard_size
     for i, start in enumerate(range(0, size, step := shard_size or size)):
         part = Reindex.of(data.shape, {0: slice(start, start + step)})
         tensors[CHANGES.format(i)] = data.reindex(part)
     table = Table.of_tensors(tensors)
     parts = cut_shards(table, shard_size) if shard_size else [table]
-    return lay_out([Shard(part, {} if i else metadata, True) for i, part in enumerate(parts)], {})
+    shards = [Shard(part, {} if i else metadata, True) for i, part in enumerate(parts)]
+    return lay_out(shards, {}, options.align)

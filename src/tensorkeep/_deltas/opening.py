@@ -15,7 +15,7 @@ from .._core.errors import ChecksumError, FormatError
 from .._core.header.dtypes import U8, Array, Spec
 from .._core.messages import advice, listed, quoted
 from .._core.options import SourceKeywords
-from .._core.reader.opener import Openable, open_delta_too
+from .._core.reader.opener import Openable, open_with
 from .._core.storage.source import reading_from
 from .._core.tensor import loading
 from .._core.tensor.base import Reindex, Tensor, readable
@@ -28,7 +28,7 @@ from .record import BLOCKS, CHANGES, Grid, damaged, decode
 
 
 def open_delta(source: Openable, options: Any) -> Delta:
-    contents = contents_of(open_delta_too(source, options))
+    contents = contents_of(open_with(source, options, allows_delta=True))
     if contents.delta is not None:
         return Delta(contents, contents.label)
     raise FormatError(

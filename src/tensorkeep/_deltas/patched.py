@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from math import prod
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from .._core.errors import ChecksumError
@@ -14,7 +16,7 @@ from .._core.storage.kernel import address_of
 from .._core.storage.source import CHUNK_BYTES
 from .._core.tensor.base import Reindex, Tensor
 from .._core.tensor.blocks import copy_into
-from .._core.tensor.derived import FEW_NODES, Computed, Operation
+from .._core.tensor.derived import FEW_NODES, Computed, Derived, Operation, Steps
 from . import codes
 from .record import BLOCK_VALUES, Box, Grid
 
@@ -39,7 +41,7 @@ class _Patch(Operation):
     elementwise = False
 
     def __init__(self, name: str, spec: Spec, steps: Sequence[Step], checks: bool) -> None:
-        self.name, self.spec, self.steps, self._checks = name, spec, steps, checks
+        self.name, self.spec, self.steps, self.checks = name, spec, steps, checks
         self.grid = Grid(spec.shape)
 
     def recipe(self) -> Any:
@@ -85,7 +87,7 @@ class _Patch(Operation):
                     f"The delta {step.label} is damaged in tensor {quoted(self.name)}: {error}. "
                     "Get another copy."
                 )
-            if self._checks and i >= check_from and zlib.crc32(bits.data) != step.crcs[number]:
+            if self.checks and i >= check_from and zlib.crc32(bits.data) != step.crcs[number]:
                 return ChecksumError(
                     f"The delta {step.label} does not give the values that it records for tensor "
                     f"{quoted(self.name)}. {ANOTHER_BASE} If that fails too, the delta is damaged."
@@ -121,6 +123,50 @@ class Patched(Computed):
         return self._region == Reindex.of(self.operation.spec.shape)
 
 
+class _Chain(Derived):
+    """A whole `Patched`, or another chain, after one more step.
+
+    It becomes one `Patched` when it is first read, since doing so at each step would be quadratic.
+    """
+
+    def __init__(self, before: Patched | _Chain, patch: _Patch, data: Tensor) -> None:
+        self.spec, self.needs = patch.spec, before.needs | data.needs
+        self.nodes = min(FEW_NODES + 1, max(before.nodes, 2 + data.nodes))
+        self._before, self._patch, self._data = before, patch, data
+
+    @cached_property
+    def joined(self) -> Patched:
+        links = [self]
+        while isinstance(first := links[-1]._before, _Chain):
+            links.append(first)
+        links.reverse()
+        count = len(first.operation.steps)
+        steps = [*first.operation.steps, *[link._patch.steps[0] for link in links]]
+        arguments = [*first.inputs[:count], *[link._data for link in links], *first.inputs[count:]]
+        patch = _Patch(self._patch.name, self.spec, steps, self._patch.checks)
+        return Patched(patch, arguments, self.spec)
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return (self.joined,)
+
+    @property
+    def width(self) -> int:
+        return self.joined.width
+
+    def recipe(self) -> Any:
+        return None
+
+    def reindex(self, how: Reindex) -> Tensor:
+        return self.joined.reindex(how)
+
+    def steps(self, out: Array) -> Steps:
+        return self.joined.steps(out)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return itemgetter(0), (self.inputs,)
+
+
 def patched(
     name: str, spec: Spec, base: Tensor | None, step: Step, data: Tensor, checks: bool = True
 ) -> Tensor:
@@ -128,11 +174,10 @@ def patched(
 
     The steps of a chain join one tensor, so that each block is read and checked once.
     """
-    steps, arguments = [step], [data]
-    if step.needs_base and isinstance(base, Patched) and base.is_whole():
-        steps, arguments = [*base.operation.steps, step], list(base.inputs)
-        arguments.insert(len(steps) - 1, data)
-    elif step.needs_base:
-        assert base
-        arguments.append(base)
-    return Patched(_Patch(name, spec, steps, checks), arguments, spec)
+    patch = _Patch(name, spec, [step], checks)
+    if not step.needs_base:
+        return Patched(patch, [data], spec)
+    assert base
+    if isinstance(base, _Chain) or (isinstance(base, Patched) and base.is_whole()):
+        return _Chain(base, patch, data)
+    return Patched(patch, [data, base], spec)

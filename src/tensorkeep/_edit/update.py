@@ -165,7 +165,7 @@ class _Change:
                 )
             parts, aliases = self._shards([*touched, spare.pop(0)], tree)
         names = [name for name, part in parts.items() if part.table or saved.listing is None]
-        files, targets = lay_out([parts[name] for name in names], aliases)
+        files, targets = lay_out([parts[name] for name in names], aliases, options.align)
         sources = [saved.source, *[file.source for file in saved.files if file.name in parts]]
 
         def last_check() -> None:

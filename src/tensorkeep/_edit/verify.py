@@ -12,8 +12,11 @@ from .._core.errors import ChecksumError, Error, public
 from .._core.header import skeleton
 from .._core.messages import quoted
 from .._core.options import OpenKeywords
-from .._core.reader.opener import Openable, open_delta_too
-from .._core.storage.source import prefetch, reading_from
+from .._core.reader import streams
+from .._core.reader.opener import Openable, open_with
+from .._core.storage.incoming import Incoming
+from .._core.storage.local_sources import can_seek
+from .._core.storage.source import Source, prefetch, reading_from
 from .._core.tensor.base import graph_of, readable
 from .._core.tensor.checksum import Checksum
 from .._core.tensor.contents import Contents
@@ -78,7 +81,8 @@ def verify(
     Parameters
     ----------
     source : source
-        Anything that `open` takes.
+        Anything that `load` takes. A stream that cannot seek is read to its end, in constant
+        memory. A file that is named .safetensors must be one.
     progress : callable, optional
         Called with `(done_bytes, total_bytes)`, in the calling thread.
     **open_options
@@ -102,6 +106,22 @@ def verify(
     (True, False)
     """
     options: Any = {**open_options, "verify": True}
+    if hasattr(source, "read") and not (isinstance(source, Source) or can_seek(source)):
+        return _verify_stream(Incoming(source), options, progress)
+    return _verify(source, options, progress)
+
+
+def _verify_stream(stream: Incoming, options: Any, progress: Progress | None) -> Verification:
+    result = _verify(stream, options, progress)
+    try:
+        if hasattr(stream, "size"):  # its header was sound
+            streams.check_ends(stream, not options.get("repair"))
+    except Error as error:
+        return Verification(list(dict.fromkeys([*result.problems, str(error)])), result.checked)
+    return result
+
+
+def _verify(source: Any, options: Any, progress: Progress | None) -> Verification:
     try:
         contents, problems = _opened(source, options)
     except Error as error:
@@ -109,7 +129,7 @@ def verify(
     tensors = [entry.tensor for entry in contents.table.values()]
     sources = sources_of(*tensors)
     found: list[list[Checksum]] = []
-    with capped(open_options.get("threads")):
+    with capped(options.get("threads")):
         with reading_from(prefetch([r for s in sources for r in s.requests(0, 0)])):
             for tensor in tensors:
                 try:
@@ -120,6 +140,8 @@ def verify(
                 except Error as error:
                     problems.append(str(error))
         checksums = list({id(checksum): checksum for group in found for checksum in group}.values())
+        if isinstance(source, Incoming):
+            checksums.sort(key=lambda checksum: checksum.offset)
         patched = [node for node in graph_of(*tensors) if isinstance(node, Patched)]
         total = sum([checksum.size for checksum in checksums if not checksum.passed])
         meter = Meter(progress, total + sum([node.spec.nbytes for node in patched]))
@@ -131,7 +153,9 @@ def verify(
 
 
 def _opened(source: Openable, options: Any) -> tuple[Contents, list[str]]:
-    contents = contents_of(open_delta_too(source, options))
+    contents = contents_of(
+        open_with(source, options, allows_delta=True, checks_names=True, streams="once")
+    )
     if contents.delta is None:
         return contents, _tree_problems(contents, contents.table)
     return contents, _tree_problems(contents, Delta(contents, contents.label).record.names())

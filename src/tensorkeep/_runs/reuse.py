@@ -50,7 +50,9 @@ class Reuse:
             Shard(part, common if i else first, files[0].checksums)
             for i, part in enumerate(changing + frozen)
         ]
-        prepared.plan = lay_out(shards, {n: a for file in files for n, a in file.aliases.items()})
+        prepared.plan = lay_out(
+            shards, {n: a for file in files for n, a in file.aliases.items()}, files[0].align
+        )
         self._first_frozen = len(changing)
         for file, old in zip(prepared.plan.files[len(changing) :], kept, strict=False):
             with suppress(OSError, Error):

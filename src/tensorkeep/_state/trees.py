@@ -12,7 +12,7 @@ from .._core.errors import public
 from .._core.header import skeleton
 from .._core.messages import quoted
 from .._core.options import OpenKeywords
-from .._core.reader.opener import Openable, open
+from .._core.reader.opener import Openable, open_with
 from .._core.tensor.transfer import Progress
 from .._core.writer.options import Destination, SaveKeywords, SaveOptions
 from .._core.writer.save import save_made
@@ -45,7 +45,8 @@ def save_tree(tree: Any, dest: Destination, **save_options: Unpack[SaveKeywords]
         As for `save`.
     **save_options
         The options of `save`: `metadata`, `dedup`, `max_shard_size`, `checksums`, `durable`,
-        `progress`, `executor`, `storage_options`, `stem`, `variant`, `group` and `threads`.
+        `progress`, `executor`, `storage_options`, `stem`, `variant`, `group`, `align` and
+        `threads`.
 
     Returns
     -------
@@ -77,7 +78,7 @@ def load_tree(
     Parameters
     ----------
     source : source
-        Anything that `open` takes.
+        Anything that `load` takes.
     progress : callable, optional
         Called with `(done_bytes, total_bytes)`, in the calling thread. Raise in it to cancel.
     **open_options
@@ -103,7 +104,7 @@ def load_tree(
     >>> tk.load_tree("run.safetensors")["betas"]
     (0.9, 0.99)
     """
-    checkpoint = open(source, **open_options)
+    checkpoint = open_with(source, open_options, streams="hold")
     nesting = contents_of(checkpoint).nesting
     if nesting is None or (nesting.is_transformed and not nesting.record):
         if nesting:

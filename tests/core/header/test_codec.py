@@ -77,6 +77,10 @@ def test_a_bad_header_is_refused_by_path(text, strict, path):
     if not strict and text in (NOT_TEXT, ONLY_METADATA):
         assert_same(tk.load(path, repair=True), {"w": W} if text == NOT_TEXT else {})
         return
+    if not strict and text == REFUSED_BY_BOTH[25]:
+        with pytest.warns(tk.TensorkeepWarning, match="unknown dtypes"):
+            assert not tk.open(path, repair=True)
+        return
     with pytest.raises(tk.FormatError, match=path.name):
         tk.open(path, repair=not strict)
 

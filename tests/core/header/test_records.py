@@ -143,3 +143,16 @@ def test_the_optional_fields_are_read_from_a_stored_file():
     assert tk.restore({"w": -W, "step": 0}, data, verify=True)[0]["step"] == 500
     assert tk.restore({"w": -W}, data, strict=False)[1].unused == ["step"]
     assert not tk.verify(data.replace(b",500]", b",501]")).ok
+
+
+def test_the_noted_types_and_each_ranks_buffers_are_read_from_a_stored_file():
+    class Holder:
+        def state_dict(self):
+            return {"counts": None, "mean": -W}
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    tk.load_into({"o": (holder := Holder())}, DATA / "noted-types.safetensors")
+    assert repr(holder.state["counts"]) == "Counter({3: 2})" and (holder.state["mean"] == W).all()
+    assert list(tk.open(DATA / "noted-types.safetensors")) == ["__rank_1_of_2__.o.mean", "o.mean"]

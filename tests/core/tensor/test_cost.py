@@ -1,5 +1,6 @@
 """Cost grows no faster than the job. It is counted in calls and bytes, and never timed."""
 
+import io
 import pickle
 import sys
 import threading
@@ -222,3 +223,21 @@ def test_threads_start_for_a_file_only_if_there_is_more_to_do_than_write(path, m
         started.clear()
         work()
         assert started
+
+
+def test_random_rows_take_no_call_of_python_for_each(path, mode):
+    tk.save({"t": (table := np.arange(4e5).reshape(-1, 8))}, path)
+    sliced, rows = tk.open(path, mode=mode).sliced("t"), np.random.default_rng(0).permutation(2000)
+    assert_same(sliced[rows], table[rows])
+    if mode != "copy" or sys.platform != "win32":
+        assert calls_of(lambda: sliced[rows]) < 1.2 * calls_of(lambda: sliced[rows[:20]])
+
+
+def test_adapting_by_a_chain_of_deltas_is_linear():
+    states, steps = [{"w": np.zeros(500, "f4")}, {"w": np.eye(1, 500, dtype="f4")[0]}], []
+    for old, new in (states, states[::-1]):
+        tk.save_delta(new, file := io.BytesIO(), base=old)
+        steps.append(tk.adapters.delta(file.getvalue()))
+    short, long = (calls_of(lambda n=n: tk.open(states[0]).adapt(*steps * n)) for n in (30, 300))
+    assert long < 11 * short
+    assert_same(tk.load(tk.open(states[0]).adapt(*steps * 300, steps[0])), states[1])

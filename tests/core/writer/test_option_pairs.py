@@ -38,8 +38,19 @@ def with_save(case, model, source, dest, options):
 
 
 def with_dumps(case, model, source, dest, options):
-    names = ("metadata", "dedup", "checksums", "threads")
-    return tk.dumps(source, **{name: options[name] for name in names})
+    return tk.dumps(source, **{name: options[name] for name in OF_DUMPS})
+
+
+def with_as_file(case, model, source, dest, options):
+    if case.transform in WITH_FUNCTIONS:
+        options["checksums"] = model.has_checksums = False
+    with tk.as_file(source, **{name: options[name] for name in OF_DUMPS}) as file:
+        return b"".join(iter(lambda: file.read(1 + case.seed % 300), b""))
+
+
+def with_buffer(case, model, source, dest, options):
+    buffer = bytearray(20_000)
+    return bytes(buffer[: saver_of(case)(source, buffer, **options).nbytes])
 
 
 def with_writer(case, model, source, dest, options):
@@ -90,7 +101,9 @@ def with_delta(case, model, source, dest, options):
     tk.save_delta(source, place, base=base, **options)
     assert tk.verify(place).ok and bool(model.progress) == case.progress
     applied = tk.open(base).adapt(tk.adapters.delta(place, mode="copy"))
-    tk.save(applied, dest, **{key: options[key] for key in ("max_shard_size", "checksums")})
+    tk.save(
+        applied, dest, **{key: options[key] for key in ("max_shard_size", "checksums", "align")}
+    )
 
 
 def with_threads(case, model, source, dest, options):
@@ -131,9 +144,13 @@ def with_update_in_place(*arguments):
 
 
 NEVER = [False]
+OF_DUMPS = ("metadata", "dedup", "checksums", "threads", "align")
+WITH_FUNCTIONS = ("mapped", "map_and_split", "combine_whole")
 WRITERS = {
     with_save: {},
     with_dumps: dict.fromkeys(["shards", "durable", "store", "progress"], NEVER),
+    with_as_file: dict.fromkeys(["shards", "durable", "store", "progress"], NEVER),
+    with_buffer: dict.fromkeys(["shards", "durable", "store"], NEVER),
     with_writer: {"dedup": ["tied"], "tree": NEVER, "progress": NEVER, "sharing": ["none", "ties"]},
     with_background: {},
     with_background_and_workers: {},
@@ -142,8 +159,8 @@ WRITERS = {
     with_threads: {},
     # Each process runs a function for itself.
     with_processes: {"transform": [t for t in pairs.OPTIONS["transform"] if t != "map_and_split"]},
-    with_update: {"dedup": [None, "tied", "views", "none"]},
-    with_update_in_place: {"dedup": [None], "store": NEVER},
+    with_update: {"dedup": [None, "tied", "views", "none"], "align": [8]},
+    with_update_in_place: {"dedup": [None], "align": [8], "store": NEVER},
 }
 
 
@@ -158,7 +175,7 @@ def test_every_pair_of_options_gives_what_numpy_does(writer, reference, tmp_path
         source = pairs.source_of(case, model, folder)
         if isinstance(source, dict) and "net" in source and "update" in writer.__name__:
             source = dict(model.arrays)
-        elif isinstance(source, dict) and "net" in source and writer is with_dumps:
+        elif isinstance(source, dict) and "net" in source and writer in (with_dumps, with_as_file):
             tk.save_tree(source, folder / "tree", dedup="views")
             source = tk.open(folder / "tree")
         options = pairs.options_of(case, model)

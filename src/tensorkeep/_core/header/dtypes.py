@@ -5,7 +5,9 @@ F4 and F6 take a byte for each value in memory, and in a file are packed, lowest
 
 from __future__ import annotations
 
+import operator
 import sys
+from collections.abc import Iterable
 from math import prod
 from typing import Any, Protocol
 
@@ -209,3 +211,11 @@ def pack(values: Array, dtype: DType) -> Array:
         return np.asarray(codes[0::2] | codes[1::2] << 4)
     a, b, c, d = (codes[i::4] for i in range(4))
     return np.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], axis=1).reshape(-1)
+
+
+def checked_shape(shape: Any, dtype: DType) -> Shape:
+    lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    problem = shape_problem(lengths, dtype)
+    if problem:
+        raise ValueError(f"A tensor of shape {quoted(lengths)} {problem}.")
+    return lengths

@@ -9,6 +9,8 @@ from ..errors import FormatError
 # The format's own limit. It leaves room for a million tensors with names of 30 characters.
 HEADER_BYTES = 100_000_000
 INDEX_BYTES = 100_000_000
+# Of the data's start. The padding counts towards the header.
+ALIGNMENT = 64 << 20
 # A config.json, of a model or an adapter.
 CONFIG_BYTES = 16 << 20
 

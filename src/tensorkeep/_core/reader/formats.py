@@ -18,6 +18,7 @@ from typing import NamedTuple
 from ..errors import FormatError
 from ..messages import advice
 from ..options import FormatName, OpenOptions
+from ..storage.location import Location
 from ..storage.source import Source
 from ..tensor.contents import Contents, Origin
 from . import safetensors, sniff
@@ -43,7 +44,7 @@ def _read_pytorch(probe: Probe, options: OpenOptions) -> Contents:
 
 
 def _read_numpy(probe: Probe, options: OpenOptions) -> Contents:
-    from .numpy import read
+    from .npy import read
 
     return read(probe, options, Origin(read_source, (probe.source, options)))
 
@@ -70,6 +71,15 @@ FORMATS = (
     Format("numpy", (".npz", ".npy"), "a numpy file", lambda probe: True, _read_numpy),
 )
 BY_NAME = {format.name: format for format in FORMATS}
+
+
+def _is_named_safetensors(label: str) -> bool:
+    path = label.partition("?")[0] if "://" in label else label
+    return path.lower().endswith(".safetensors")
+
+
+def open_file(file: Location, options: OpenOptions, keep_open: bool = True) -> Source:
+    return (file.open_whole if options.streams else file.open)(options.mode, keep_open)
 
 
 def read_source(source: Source, options: OpenOptions) -> Contents:
@@ -102,6 +112,12 @@ def read_probed(probe: Probe, options: OpenOptions) -> Contents:
         raise FormatError(
             f"{label} is {format.description}, not {BY_NAME[options.format].description}. "
             + advice("tensorkeep.open(path) reads it as what it is.", "Convert it first.")
+        )
+    is_misnamed = format.name != "safetensors" and _is_named_safetensors(label)
+    if is_misnamed and options.checks_names and options.format is None:
+        raise FormatError(
+            f"{label} is named as safetensors, and is {format.description}. Other programs may "
+            "refuse it, or run code that it holds. Rename it, or convert it."
         )
     contents = format.read(probe, options)
     contents.is_foreign = format.name != "safetensors"

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
 
 from ..checkpoint import Checkpoint, contents_of, load_all, options_of
 from ..concurrency import capped
 from ..errors import Error, FormatError, public, redirecting
 from ..header.dtypes import Array
-from ..messages import advice
+from ..messages import advice, quoted, suggestion
 from ..options import (
     FormatName,
     FrameworkName,
@@ -20,13 +20,13 @@ from ..options import (
     Root,
     SourceKeywords,
 )
-from ..storage.local_sources import FileObject
+from ..storage.local_sources import FileObject, can_seek, label_of
 from ..storage.locating import locate
 from ..storage.location import Location
 from ..storage.source import Buffer, Mode, Source, one_version
 from ..tensor.contents import Contents
 from ..tensor.transfer import Progress
-from .formats import read_probed, read_source
+from .formats import open_file, read_probed, read_source
 from .sniff import Probe
 
 if TYPE_CHECKING:
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 
 class Readable(Protocol):
     def read(self, size: int = ..., /) -> bytes: ...
-    def seek(self, offset: int, whence: int = ..., /) -> Any: ...
 
 
 class BytesLike(Protocol):
@@ -112,8 +111,8 @@ def open(
     repair : bool
         Accept what sloppy writers leave: bytes between or after tensors, NUL padding, two names on
         one range of bytes, and metadata that is not text. Leave out a tensor that an index lists
-        and no shard holds. Read ties and plain values that fail their checksum, with a warning.
-        Tensors that overlap or lie outside the file are never accepted.
+        and no shard holds, or whose dtype is unknown. Read ties and plain values that fail their
+        checksum, with a warning. Tensors that overlap or lie outside the file are never accepted.
 
     Returns
     -------
@@ -161,8 +160,14 @@ def _open(source: Any, options: OpenOptions, storage_options: Any) -> Checkpoint
         copy, verify = options.wants_own_memory, bool(verify)
     else:
         options.views_foreign = True  # no other program will write over a caller's bytes
-        data = _as_source(source, options.mode)
-        contents = _checked_for_delta(read_source(data, options), data.label, options)
+        data = _as_source(source, options)
+        if isinstance(data, (Buffer, FileObject)):
+            contents = read_source(data, options)
+        else:
+            from . import streams
+
+            contents = streams.read(data, options)
+        contents = _checked_for_delta(contents, data.label, options)
     if (
         options.root
         and contents.delta is None
@@ -200,10 +205,16 @@ def _checked_for_delta(contents: Contents, label: str, options: OpenOptions) -> 
     )
 
 
-def open_delta_too(source: Openable, keywords: Mapping[str, Any]) -> Checkpoint[Any]:
-    """As `open`, for a caller that looks at its contents' `delta`."""
-    others = {key: value for key, value in keywords.items() if key != "storage_options"}
-    return _open(source, OpenOptions(**others, allows_delta=True), keywords.get("storage_options"))
+def open_with(source: Any, keywords: Mapping[str, Any], **ours: Any) -> Checkpoint[Any]:
+    """As `open`, with a caller's `keywords` and some private fields of `OpenOptions`."""
+    if not keywords:
+        return _open(source, OpenOptions(**ours), None)
+    if unknown := keywords.keys() - OpenKeywords.__optional_keys__:
+        name = min(unknown)
+        known = sorted(OpenKeywords.__optional_keys__)
+        raise TypeError(f"There is no keyword argument {quoted(name)}.{suggestion(name, known)}")
+    fields = {key: value for key, value in keywords.items() if key != "storage_options"}
+    return _open(source, OpenOptions(**fields, **ours), keywords.get("storage_options"))
 
 
 def open_contents(source: Openable, **open_options: Unpack[OpenKeywords]) -> Contents:
@@ -245,7 +256,9 @@ def load(
     Parameters
     ----------
     source : path, URL, bytes, file object or mapping
-        Anything that `open` takes.
+        Anything that `open` takes. Also a stream that cannot seek, if it holds safetensors, which
+        is read from where it stands to the end of that file. Also the URL of a server with no
+        ranges, whose file waits in the temporary folder.
     progress : callable, optional
         Called with `(done_bytes, total_bytes)`, in the calling thread. Raise in it to cancel.
     **open_options
@@ -273,7 +286,7 @@ def load(
     >>> tk.load("model.safetensors")["w"].tolist()
     [0, 1, 2]
     """
-    return load_all(open(source, **open_options), progress)
+    return load_all(open_with(source, open_options, streams="hold"), progress)
 
 
 @overload
@@ -319,17 +332,78 @@ def loads(data: BytesLike | Array, **open_options: Any) -> dict[str, Any]:
     return load(data, **open_options)
 
 
-def _as_source(source: Any, mode: Mode) -> Source:
+@public
+def iter_load(stream: Readable, **open_options: Unpack[OpenKeywords]) -> Iterator[tuple[str, Any]]:
+    """Load a safetensors file from a stream, and give each tensor as soon as it has come.
+
+    It holds one tensor at a time, and allocates only as bytes arrive. It reads no byte past the
+    file's end, so files can follow each other on one pipe or socket.
+
+    Parameters
+    ----------
+    stream : binary file object
+        Anything with a blocking `read`. It is read from where it stands.
+    **open_options
+        These options of `open`: `mode`, `root`, `verify`, `repair`, `framework`, `device` and
+        `threads`.
+
+    Yields
+    ------
+    tuple
+        A name and its tensor, in file order. A tensor's aliases follow it, and share its memory.
+
+    Raises
+    ------
+    FormatError
+        If the stream is not a valid safetensors file, or ends early.
+    ChecksumError
+        In place of a tensor that fails its recorded checksum.
+
+    Examples
+    --------
+    >>> import io
+    >>> stream = io.BytesIO(tk.dumps({"a": np.ones(2)}) + tk.dumps({"b": np.zeros(3)}))
+    >>> [name for name, _ in tk.iter_load(stream)], [name for name, _ in tk.iter_load(stream)]
+    (['a'], ['b'])
+    """
+    from ..storage.incoming import Incoming
+    from . import streams
+
+    if not hasattr(stream, "read"):
+        raise TypeError(
+            f"iter_load takes a binary stream, not a {type(stream).__name__}. For other sources, "
+            "use tensorkeep.open(source).items()."
+        )
+    source = Incoming(stream)
+    return streams.each_tensor(source, lambda: open_with(source, open_options, streams="once"))
+
+
+def _as_source(source: Any, options: OpenOptions) -> Any:
+    if isinstance(source, Source):
+        return source
     try:
         view = memoryview(source)
     except TypeError:
         if hasattr(source, "read"):
-            return FileObject(source, mode)
+            return _of_file_object(source, options)
         raise TypeError(
             "A source is a path, a URL, bytes, a binary file object or a mapping of arrays, "
             f"not a {type(source).__name__}."
         ) from None
-    return Buffer(view if view.c_contiguous else view.tobytes(), mode)
+    return Buffer(view if view.c_contiguous else view.tobytes(), options.mode)
+
+
+def _of_file_object(file: Any, options: OpenOptions) -> Source:
+    if can_seek(file):
+        return FileObject(file, options.mode)
+    if not options.streams:
+        raise ValueError(
+            f"{label_of(file)} cannot seek, so it can be read only once, in order. Give it to "
+            "tensorkeep.load or iter_load."
+        )
+    from ..storage.incoming import Incoming
+
+    return Incoming(file)
 
 
 def read_location(location: Location, options: OpenOptions) -> Contents:
@@ -337,7 +411,7 @@ def read_location(location: Location, options: OpenOptions) -> Contents:
     failed_on = None
     for _ in range(_ATTEMPTS):
         try:
-            source = location.open(options.mode)
+            source = open_file(location, options)
         except IsADirectoryError:
             names = sorted(location.names())
             try:
@@ -373,7 +447,7 @@ def _read_folder(location: Location, names: list[str], options: OpenOptions) -> 
         return distributed.read(location, names, options)
     file = location.child(name)
     try:
-        source = file.open(options.mode)
+        source = open_file(file, options)
     except IsADirectoryError:
         raise IsADirectoryError(
             errno.EISDIR, "This is a folder with the name of a file. Open it by name", file.label

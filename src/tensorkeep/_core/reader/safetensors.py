@@ -29,6 +29,10 @@ def read_stored(probe: Probe, strict: bool = True) -> tuple[Table, codec.HeaderC
 
 def read(probe: Probe, options: OpenOptions, origin: Origin) -> Contents:
     table, found, file = read_stored(probe, options.strict)
+    if found.unknown:
+        warn(
+            f"Left out of {probe.source.label}, for their unknown dtypes: {listed(found.unknown)}."
+        )
     if not found.metadata and not found.shared:
         return Contents(table, {}, origin)
     label, fields = probe.source.label, found.metadata or {}
@@ -86,6 +90,9 @@ def _aliases(
         row = table.rows.get(found.shared.get(name, name))
         return None if row is None else found.specs[row]
 
+    if found.unknown and isinstance(body, dict):
+        bases = {n: str(e.get("base") if isinstance(e, dict) else e) for n, e in body.items()}
+        body = {name: body[name] for name, base in bases.items() if base not in found.unknown}
     recorded = records.check_aliases(body, spec_of, probe.source.size, probe.source.label)
     return {
         name: Alias(found.shared.get(target, target), view)
@@ -97,7 +104,8 @@ def _add_checksums(
     file: FileData, found: codec.HeaderColumns, digests: dict[str, str], verify: bool, label: str
 ) -> None:
     # Damage to a name would otherwise let its tensor pass unchecked.
-    if verify and (unmatched := (digests.keys() ^ set(found.names)) - found.shared.keys()):
+    unmatched = (digests.keys() ^ set(found.names)) - {*found.shared, *found.unknown}
+    if verify and unmatched:
         raise ChecksumError(
             f"{label}: the tensors and the recorded checksums disagree on the names "
             f"{listed(sorted(unmatched))}. The header is damaged, or another library changed the "

@@ -19,7 +19,7 @@ from ..storage.source import Source
 from ..tensor.contents import Contents, Origin
 from ..tensor.equality import are_equal
 from ..tensor.table import Table
-from .formats import read_source
+from .formats import open_file, read_source
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ def open_each(
 
     def open_one(name: str) -> T:
         try:
-            source = folder.child(name).open(options.mode, len(names) <= _MOST_KEPT_OPEN)
+            source = open_file(folder.child(name), options, len(names) <= _MOST_KEPT_OPEN)
         except OSError as error:
             if error.errno not in _NOT_A_FILE:
                 raise

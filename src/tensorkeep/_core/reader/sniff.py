@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from ..errors import FormatError
 from ..header import limits
 from ..messages import quoted
 from ..storage.source import Source
@@ -83,7 +84,7 @@ def mistake(prefix: bytes) -> str | None:
     if not prefix:
         return "is empty (0 bytes). Download or save it again."
     for magic, message in _MISTAKES:
-        if prefix.startswith(magic):
+        if prefix.startswith(magic[: max(9, len(prefix))]):  # a stream gives only nine bytes
             return message
     if prefix[257:262] == b"ustar":
         return (
@@ -109,6 +110,18 @@ def mistake(prefix: bytes) -> str | None:
             "its first character."
         )
     return None
+
+
+def check_is_safetensors(prefix: bytes, label: str, way_out: str) -> None:
+    """Raise if the first bytes are surely those of something else."""
+    kind = container(prefix)
+    if kind is None and (problem := mistake(prefix)):
+        raise FormatError(f"{label} {problem}")
+    if kind not in (None, "safetensors"):
+        what = {"zip": "a zip archive", "npy": "a numpy file", "index": "JSON"}.get(
+            kind, "a pickle"
+        )
+        raise FormatError(f"{label} is {what}, not a safetensors file. {way_out}")
 
 
 def resemblance(data: bytes) -> str:
@@ -137,8 +150,8 @@ class Probe:
 
     __slots__ = ("container", "members", "prefix", "source")
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, prefix: bytes = b"") -> None:
         self.source = source
-        self.prefix = source.read(0, min(source.size, PREFIX_BYTES))
+        self.prefix = prefix or source.read(0, min(source.size, PREFIX_BYTES))
         self.container = container(self.prefix)
         self.members: dict[str, Any] | None = None  # `archive.members`, once a zip is being read

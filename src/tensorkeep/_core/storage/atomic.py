@@ -178,7 +178,7 @@ def sync_folder(folder: str) -> None:
 
 def _open_unnamed(folder: str) -> int | None:
     """A file with no name, which even a kill cannot leave behind."""
-    if hasattr(os, "O_TMPFILE"):
+    if hasattr(os, "O_TMPFILE") and hasattr(os, "link"):
         try:
             return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
         except OSError as error:

@@ -128,11 +128,13 @@ class LocalPath(Location):
     def support(self) -> Support:
         first, second, third = (f"{self.path}.{n}" for n in range(3))
         os.close(os.open(first, atomic.CREATE, 0o666))
-        links = _works(os.link, first, second)
+        links = hasattr(os, "link") and _works(os.link, first, second)  # Pyodide has none
         renames = _works(os.replace, first, third)
         return Support(renames, links, renames)
 
     def link(self, to: Location) -> None:
+        if not hasattr(os, "link"):
+            raise OSError(errno.ENOSYS, "This Python has no hard links")
         os.link(self.path, to.path)
 
     def move(self, to: Location, durable: bool) -> None:

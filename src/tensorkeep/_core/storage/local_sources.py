@@ -8,7 +8,8 @@ import os
 import stat
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -26,6 +27,7 @@ BINARY = getattr(os, "O_BINARY", 0)
 # Without O_NONBLOCK, opening a named pipe would wait for a writer.
 _READ = os.O_RDONLY | BINARY | getattr(os, "O_NONBLOCK", 0)
 _HEAD_BYTES = 4096
+_SMALL_ROW_BYTES = 32 << 10  # up to which copying a row twice costs less than a call in Python
 # Up to this size, reading a whole file costs less than mapping it.
 SMALL_BYTES = 256 << 10
 # Whether a file that is open or mapped cannot be replaced or removed.
@@ -33,9 +35,8 @@ HANDLES_BLOCK = os.name == "nt"
 # Not the ctime, which a rename or a new link changes too.
 _stamp = attrgetter("st_size", "st_mtime_ns")
 MOST_BUFFERS = 1024  # that one preadv or pwritev takes
-# Held from a seek to the end of its read. There is one for all files, since two file objects may
-# share a position: the members of a tar archive do.
-SEEKING = ProcessLock()
+# For each file object that is being read, by its ID: a lock from a seek to the end of its read.
+_SEEKING: weakref.WeakValueDictionary[int, ProcessLock] = weakref.WeakValueDictionary()
 
 
 def absolute(path: str) -> str:
@@ -62,7 +63,7 @@ def open_file(path: str, mode: Mode, keep_open: bool = True, shown: str = "") ->
             if stat.S_ISDIR(status.st_mode):
                 raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), shown)
             raise OSError(
-                errno.ESPIPE, "A pipe or device cannot seek; save it to a file first", shown
+                errno.ESPIPE, "A pipe or device cannot seek; give load the open file", shown
             )
         source: LocalFile | None = None
         is_small = mode != "copy" and status.st_size <= SMALL_BYTES
@@ -118,14 +119,14 @@ def _check_unchanged(source: Source, fd: int, stamp: tuple[int, int]) -> None:
         raise changed(source)
 
 
-def _read_at(source: Source, fd: int, offset: int, out: Array, is_shared: bool = True) -> None:
+def _read_at(source: LocalFile | FileObject, fd: int, offset: int, out: Array) -> None:
     done = 0
     while done < out.size:
         rest = out[done : done + (1 << 30)].data  # macOS refuses 2 GiB at once
         if hasattr(os, "preadv"):
             count = os.preadv(fd, [rest], offset + done)
         else:
-            with SEEKING() if is_shared else nullcontext(), io.FileIO(fd, closefd=False) as file:
+            with source.turn(), io.FileIO(fd, closefd=False) as file:
                 file.seek(offset + done)
                 count = file.readinto(rest) or 0
         if not count:
@@ -152,6 +153,12 @@ class LocalFile(Source):
         if offset + size <= len(self.head):
             return self.head[offset : offset + size]
         return super().read(offset, size)
+
+    def turn(self) -> AbstractContextManager[object]:
+        """Held from a seek to the end of its read. A descriptor for one read needs none."""
+        return (
+            nullcontext() if self.fd is None else vars(self).setdefault("_seeking", ProcessLock())()
+        )
 
     def is_same(self, status: os.stat_result) -> bool:
         return os.path.samestat(status, self.status) and _stamp(status) == self.stamp
@@ -268,12 +275,22 @@ class PlainFile(LocalFile):
             at_once = size <= 1 << 30 and hasattr(os, "preadv")
             if not at_once or os.preadv(fd, arrays, offset) < size:
                 for buffer in buffers:  # this goes on after a short read, or says why not
-                    _read_at(self, fd, offset, as_bytes(buffer), self.fd is not None)
+                    _read_at(self, fd, offset, as_bytes(buffer))
                     offset += buffer.nbytes
             _check_unchanged(self, fd, self.stamp)
         finally:
             if self.fd is None:
                 os.close(fd)
+
+    def read_rows(self, offsets: Array, out: Array) -> None:
+        """The fast path: one loop in C, with one check at the end."""
+        if self.fd is not None and hasattr(os, "pread") and out.shape[1] <= _SMALL_ROW_BYTES:
+            data = b"".join(map(os.pread, repeat(self.fd), repeat(out.shape[1]), offsets.tolist()))
+            _check_unchanged(self, self.fd, self.stamp)
+            if len(data) == out.size:
+                out.reshape(-1).data[:] = data
+                return
+        super().read_rows(offsets, out)
 
 
 class UnheldFile(PlainFile):
@@ -326,21 +343,43 @@ class UnheldFile(PlainFile):
         return self._edited.__reduce__() if self._edited else super().__reduce__()
 
 
+def label_of(file: Any) -> str:
+    """What messages call a caller's file object, which must be binary."""
+    name = getattr(file, "name", None)
+    label = f"<{type(file).__name__}>"
+    if isinstance(name, str) and name:
+        label = printable(redacted(name))
+    if isinstance(file, io.TextIOBase):
+        raise TypeError(f"{label} is open as text. Open it with mode 'rb'.")
+    return label
+
+
+def can_seek(file: Any) -> bool:
+    try:
+        return hasattr(file, "seek") and (not hasattr(file, "seekable") or file.seekable())
+    except AttributeError:  # a member of a tar archive that is itself a stream
+        return False
+
+
+def lock_of(file: Any) -> ProcessLock:
+    """One for all that read through the same innermost object, as an archive's members do."""
+    while inner := [getattr(file, name) for name in ("raw", "fileobj") if hasattr(file, name)]:
+        if inner[0] is None or inner[0] is file:
+            break
+        file = inner[0]
+    return _SEEKING.setdefault(id(file), ProcessLock())
+
+
 class FileObject(Source):
     """A caller's binary file object, from its first byte."""
 
     def __init__(self, file: Any, mode: Mode) -> None:
-        name = getattr(file, "name", None)
-        named = isinstance(name, str) and name
-        self.label = printable(redacted(str(name))) if named else f"<{type(file).__name__}>"
-        if isinstance(file, io.TextIOBase):
-            raise TypeError(f"{self.label} is open as text. Open it with mode 'rb'.")
-        if not hasattr(file, "seek") or not getattr(file, "seekable", lambda: True)():
-            raise ValueError(f"{self.label} cannot seek. Pass its bytes: tk.loads(file.read()).")
+        self.label = label_of(file)
         self.mode = mode
         self._file = file
+        self.turn = lock_of(file)
         self._process = os.getpid()
-        with SEEKING():
+        with self.turn():
             self.size = file.seek(0, io.SEEK_END) or file.tell()
         # Only what `open` returns is read by its descriptor: a gzip file has one too.
         buffered = type(file) in (io.BufferedReader, io.BufferedRandom)
@@ -369,7 +408,7 @@ class FileObject(Source):
                 f"{self.label} is a file object from before a fork, so other processes may move "
                 "its position. Open the checkpoint by its path, or in each worker."
             )
-        with SEEKING():
+        with self.turn():
             self._file.seek(offset)
             done = 0
             while done < out.size:
@@ -381,3 +420,23 @@ class FileObject(Source):
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError(f"{self.label} is a file object, which cannot be pickled. Open it by path.")
+
+
+class Spooled(FileObject):
+    """A temporary file, which lasts as long as this does. Fill `file`, then call `finished`."""
+
+    def __init__(self, mode: Mode, label: str) -> None:
+        import tempfile
+
+        self.file = tempfile.TemporaryFile(prefix=".tensorkeep-")  # noqa: SIM115
+        self.mode, self.label = mode, label
+
+    def finished(self) -> Spooled:
+        label = self.label
+        super().__init__(self.file, self.mode)
+        self.label = label
+        return self
+
+    def __del__(self) -> None:
+        if hasattr(self, "file"):
+            self.file.close()

@@ -66,6 +66,10 @@ class Location:
         """Open this file. A folder raises IsADirectoryError. `keep_open` holds a descriptor."""
         raise NotImplementedError
 
+    def open_whole(self, mode: Mode, keep_open: bool = True) -> Source:
+        """As `open`, for a caller that will read it all. What has no ranges is downloaded."""
+        return self.open(mode, keep_open)
+
     def names(self) -> list[str]:
         """List this folder."""
         raise NotImplementedError

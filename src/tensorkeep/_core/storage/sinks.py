@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import io
 import os
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,6 @@ import numpy as np
 
 from ..header.dtypes import Array
 from . import kernel
-from .local_sources import SEEKING
 from .source import CHUNK_BYTES
 
 Chunk = bytes | Array  # an array is flat uint8
@@ -55,6 +55,7 @@ class Descriptor(Sink):
         self._durable = durable
         self._probe = probe
         self._positioned: bool | None = None
+        self._seeking = threading.Lock()
 
     def reserve(self, size: int) -> None:
         kernel.reserve(self._fd, size)
@@ -67,7 +68,7 @@ class Descriptor(Sink):
                 if hasattr(os, "pwrite"):
                     count = os.pwrite(self._fd, data, position)
                 else:
-                    with SEEKING():
+                    with self._seeking:
                         os.lseek(self._fd, position, os.SEEK_SET)
                         count = os.write(self._fd, data)
                 if not count:
@@ -170,6 +171,43 @@ class MemorySink(Sink):
 
     def is_positioned(self) -> bool:
         return True
+
+
+class BufferSink(FileSink):
+    """A caller's buffer. Its first 8 bytes come last, so a file in it is always whole."""
+
+    def __init__(self, memory: Array) -> None:
+        self.buffer = memory
+        self._rest = MemorySink(memory)
+        self._length = b""
+
+    def start_over(self) -> None:
+        """Each attempt starts at the first byte."""
+
+    def reserve(self, size: int) -> None:
+        if size > self.buffer.size:
+            raise ValueError(
+                f"The file takes {size:,} bytes, and the buffer has {self.buffer.size:,}. To know "
+                "that in advance, use tensorkeep.as_file(tensors).size."
+            )
+
+    def write(self, position: int, chunks: Sequence[Chunk]) -> None:
+        if position == 0:
+            [header] = chunks
+            self._length, chunks = bytes(header[:8]), [bytes(8), header[8:]]
+        self._rest.write(position, chunks)
+
+    def memory(self, position: int, size: int) -> Array:
+        return self._rest.memory(position, size)
+
+    def is_positioned(self) -> bool:
+        return True
+
+    def can_rewind(self) -> bool:
+        return True
+
+    def flush(self, durable: bool) -> None:
+        self._rest.write(0, [self._length])
 
 
 class BytesSink(MemorySink):

@@ -88,6 +88,11 @@ class Source:
                     return arrays[at][offset - starts[at] :][:size]
         return None
 
+    def read_rows(self, offsets: Array, out: Array) -> None:
+        """Fill each row of `out`, a C-order uint8 matrix, from its own offset."""
+        for offset, row in zip(offsets.tolist(), out, strict=True):
+            self.read_into(offset, [row])
+
     # Zero-copy.
 
     def _scatter(self, offset: int, buffers: Sequence[Array]) -> None:
@@ -110,7 +115,7 @@ class Source:
 
     # Hints for scheduling reads.
 
-    needs = 0  # whether reads are thread-safe, and how many to run at once: see `threads`
+    needs = 0  # whether reads are thread-safe, and how many to run at once: see `concurrency`
     gap = 4096  # reading this many unwanted bytes costs less than another read
 
     def requests(self, offset: int, size: int) -> list[Range]:
@@ -194,7 +199,7 @@ def prefetch(ranges: Iterable[Range]) -> Prefetched:
 
 
 @contextmanager
-def reading_from(cache: Prefetched) -> Iterator[None]:
+def reading_from(cache: Prefetched, releases: bool = True) -> Iterator[None]:
     """Within the block, and on the threads that it starts, reads are served from `cache`."""
     caches = [*_caches.get(), cache]
     token = _caches.set(caches)
@@ -203,9 +208,10 @@ def reading_from(cache: Prefetched) -> Iterator[None]:
     finally:
         _caches.reset(token)
         caches.clear()
-        for source, (starts, arrays) in cache.items():
-            for start, array in zip(starts, arrays, strict=True):
-                source.release(start, array.size)
+        if releases:
+            for source, (starts, arrays) in cache.items():
+                for start, array in zip(starts, arrays, strict=True):
+                    source.release(start, array.size)
 
 
 @contextmanager
@@ -257,7 +263,7 @@ class Buffer(Source):
     def _read(self, offset: int, out: Array) -> None:
         out[:] = self.root[offset : offset + out.size]
 
-    def fetch(self, offset: int, size: int) -> Array:
+    def borrow(self, offset: int, size: int) -> Array:
         return self.root[offset : offset + size]
 
     def read(self, offset: int, size: int) -> bytes:

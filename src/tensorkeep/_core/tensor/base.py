@@ -132,7 +132,7 @@ class Tensor:
     # The graph. Checksums, overlap checks, pickling and jobs follow `inputs`, and nothing else.
 
     inputs: tuple[Tensor, ...] = ()  # every tensor that this one's values come from
-    needs = 0  # what reading it and its inputs requires: a set of the flags in `threads`
+    needs = 0  # what reading it and its inputs requires: a set of the flags in `concurrency`
     nodes = 1  # the size of its graph, counted only until recursion would be unsafe
     checksum: Checksum | None = None  # one that its source records for the bytes behind it
     is_from_torch = False  # whether a caller gave it as a torch tensor

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..header.dtypes import Shape, Spec
+from ..concurrency import DISTANT
+from ..header.dtypes import Array, Shape, Spec
 from ..messages import quoted
-from .base import Reindex, Tensor
-from .derived import Tiled
+from ..storage.source import as_bytes
+from .base import Reindex, Tensor, as_slice
+from .derived import FEW_NODES, Computed, Derived, Guarded, Steps, Tiled
+from .stored import InMemory, Stored
 
 
 def indexed(tensor: Tensor, index: Any, name: str) -> tuple[Tensor, Shape]:
@@ -20,7 +23,10 @@ def indexed(tensor: Tensor, index: Any, name: str) -> tuple[Tensor, Shape]:
     if not isinstance(first, (list, range)) and not getattr(first, "ndim", 0):
         how, shape = parse_index(index, tensor.shape, name)
         return tensor.reindex(how), shape
-    how, shape = parse_index((slice(None), *rest), tensor.shape, name)
+    shape = tensor.shape
+    if rest or not shape:
+        how, shape = parse_index((slice(None), *rest), shape, name)
+        tensor = tensor.reindex(how)
     if any(item is None or item is ... for item in rest) and not all(
         item is None or item is ... or isinstance(item, slice) for item in rest
     ):
@@ -29,12 +35,61 @@ def indexed(tensor: Tensor, index: Any, name: str) -> tuple[Tensor, Shape]:
             "an index. Take the rows first, and index the result."
         )
     rows = _rows(first, tensor.shape[0], name)
-    # Runs of consecutive rows are one read each.
+    return _gathered(tensor, rows.reshape(-1)), (*rows.shape, *shape[1:])
+
+
+def _gathered(tensor: Tensor, rows: Array) -> Tensor:
+    """The fast path, which takes the rows where they lie. `_by_runs` is its plain twin."""
+    if tensor.needs & DISTANT or not (rows.size and tensor.spec.size) or tensor.nodes > FEW_NODES:
+        return _by_runs(tensor, rows)
+    if type(tensor) in (Stored, InMemory):
+        return _Rows(tensor, rows)
+    if type(tensor) is Guarded:
+        return Guarded(_gathered(tensor.inputs[0], rows), tensor.copy, tensor.verify)
+    if type(tensor) is Computed and tensor.operation.elementwise:
+        parts = [_gathered(part, rows) for part in tensor.inputs]
+        return Computed(tensor.operation, parts, Spec(tensor.spec.element, parts[0].shape))
+    return _by_runs(tensor, rows)
+
+
+def _by_runs(tensor: Tensor, rows: Array) -> Tensor:
+    """Each run of consecutive rows is one read."""
     starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1).tolist()
     runs = [range(rows[i], rows[j - 1] + 1) for i, j in pairwise([*starts, len(rows)])]
-    parts = [tensor.reindex(Reindex.box([run, *how.ranges[1:]])) for run in runs]
-    empty = Tiled(Spec(tensor.spec.element, (0, *how.shape[1:])), [])
-    return Tiled.joining(parts, 0) if parts else empty, (len(rows), *shape[1:])
+    parts = [tensor.reindex(Reindex.box([run, *map(range, tensor.shape[1:])])) for run in runs]
+    if not parts:
+        return Tiled(Spec(tensor.spec.element, (0, *tensor.shape[1:])), [])
+    return Tiled.joining(parts, 0)
+
+
+class _Rows(Derived):
+    """Some rows of a tensor that lies in a source or in memory."""
+
+    def __init__(self, whole: Tensor, rows: Array) -> None:
+        self._derive(Spec(whole.spec.element, (len(rows), *whole.shape[1:])), [whole])
+        self.inputs, self._rows = (whole,), rows
+
+    def recipe(self) -> Any:
+        return id(self)
+
+    def narrowed(self, how: Reindex) -> Tensor:
+        assert how.axes == tuple(range(len(how.axes)))  # only a transfer cuts it, into boxes
+        [whole] = self.inputs
+        columns = whole.reindex(Reindex.box([range(whole.shape[0]), *how.ranges[1:]]))
+        return _Rows(columns, self._rows[as_slice(how.ranges[0])])
+
+    def steps(self, out: Array) -> Steps:
+        [whole] = self.inputs
+        if (values := whole.view()) is not None:
+            if values.flags.c_contiguous and values.flags.aligned:
+                values.take(self._rows, 0, out, "clip")  # which would copy any other array whole
+            else:
+                out[...] = values[self._rows]
+        elif (extent := whole.extent()) and whole.spec.element.bits >= 8 and out.flags.c_contiguous:
+            matrix = as_bytes(out).reshape(len(out), -1)
+            extent.source.read_rows(extent.offset + self._rows * matrix.shape[1], matrix)
+        else:
+            yield _by_runs(whole, self._rows), out
 
 
 def reshaped(value: Any, old: Shape, new: Shape) -> Any:
@@ -42,19 +97,23 @@ def reshaped(value: Any, old: Shape, new: Shape) -> Any:
     return value.reshape(new if old == tuple(value.shape) else (*new[:-1], value.shape[-1]))
 
 
-def _rows(index: Any, length: int, name: str) -> list[int]:
-    rows = np.asarray(index.tolist() if hasattr(index, "tolist") else index)
-    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+def _rows(index: Any, length: int, name: str) -> Array:
+    """The rows, counted from the start, in the shape of `index`."""
+    is_foreign = hasattr(index, "tolist") and not isinstance(index, np.ndarray)
+    rows = np.asarray(index.tolist() if is_foreign else index)
+    if rows.size and rows.dtype.kind not in "iu":
         raise TypeError(
-            f"The rows of tensor {quoted(name)} must be a flat list of integers. For a mask, pass "
+            f"The rows of tensor {quoted(name)} must be integers. For a mask, pass "
             "np.flatnonzero(mask)."
         )
-    outside = rows[(rows < -length) | (rows >= length)]
-    if outside.size:
+    low, high = (int(rows.min()), int(rows.max())) if rows.size else (0, -1)
+    if low < -length or high >= length:
         raise IndexError(
-            f"Row {outside[0]} is out of bounds for tensor {quoted(name)}, which has {length:,}."
+            f"Row {high if high >= length else low} is out of bounds for tensor {quoted(name)}, "
+            f"which has {length:,}."
         )
-    return [row % length for row in rows.tolist()]
+    rows = rows.astype(np.int64, copy=False)
+    return rows % length if low < 0 else rows
 
 
 def parse_index(index: Any, shape: Shape, name: str) -> tuple[Reindex, Shape]:

@@ -67,6 +67,10 @@ class Stored(Tensor):
         tensor._view_of = self, view
         return tensor
 
+    def base(self) -> Stored:
+        """The tensor that it is a recorded view of, or else itself."""
+        return self._view_of[0] if self._view_of else self
+
     def view_of(self) -> tuple[Hashable, View] | None:
         return self._view_of and (self._view_of[0].key(), self._view_of[1])
 

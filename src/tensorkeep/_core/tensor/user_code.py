@@ -8,6 +8,9 @@ Such a function may be random or have side effects, so it must not run again for
   tells each cursor which rows to keep.
 - `SharedResults` lasts for one save or load. It holds a result that several tensors are made from,
   such as the parts of a split, until the last of them has it.
+
+Unless they are `concurrent`, functions run one at a time in the process. That lock is held while a
+function runs and its rows are copied, and never while a source or a destination is waited for.
 """
 
 from __future__ import annotations
@@ -16,9 +19,10 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -33,6 +37,8 @@ from .stored import InMemory
 PATIENCE = 30.0  # seconds
 _NO_ROW = sys.maxsize
 _LOCK = ProcessLock()
+# Under that lock: the cursors whose last block lies in the memory of a function that takes it.
+_borrowing: WeakSet[Cursor] = WeakSet()
 
 # Like `Steps`, and it returns the blocks of rows that a function gives.
 Start = Generator[tuple[Tensor, Array | None], Any, Iterator[Tensor]]
@@ -42,6 +48,7 @@ class FunctionResult(Derived):
     """Base class of a region of what a function makes from its whole inputs."""
 
     region: Reindex
+    waits_as: str | None = None  # its tensor's name, if the function must run by itself
 
     def identity(self) -> Hashable:
         """An ID of the whole result. Regions with equal IDs share one run of the function."""
@@ -51,7 +58,7 @@ class FunctionResult(Derived):
         """The number of rows in the whole result."""
         raise NotImplementedError
 
-    def start(self, session: Session) -> Start:
+    def start(self) -> Start:
         """Read the inputs, and return the result's blocks of rows as an iterator."""
         raise NotImplementedError
 
@@ -85,11 +92,13 @@ def _rows_of(how: Reindex) -> tuple[int, int]:
 class Cursor:
     """One run of a function, and the blocks of its rows that are still needed."""
 
-    def __init__(self, blocks: Iterator[Tensor]) -> None:
+    def __init__(self, blocks: Iterator[Tensor], waits_as: str | None = None) -> None:
         self._blocks = blocks
+        self.waits_as = waits_as
         self._kept: list[tuple[int, Tensor]] = []  # each with its first row
         self._rows = 0  # how many the function has given
         self._keep_from = 0
+        self._is_borrowing = False
 
     @staticmethod
     def over(whole: Tensor) -> Cursor:
@@ -97,9 +106,14 @@ class Cursor:
         cursor._kept, cursor._rows = [(0, whole)], _stop(0, whole)
         return cursor
 
+    def turn(self) -> AbstractContextManager[object]:
+        """Every other method must be called within this."""
+        return nullcontext() if self.waits_as is None else _turn(self.waits_as)
+
     def own(self) -> None:
         """Copy the last block, which still lies in the function's memory, if it is needed."""
-        if self._kept and _stop(*self._kept[-1]) == self._rows:
+        was_borrowing, self._is_borrowing = self._is_borrowing, False
+        if was_borrowing and self._kept and _stop(*self._kept[-1]) == self._rows:
             start, block = self._kept.pop()
             if start < self._keep_from:
                 block = block.reindex(
@@ -112,7 +126,10 @@ class Cursor:
     def _next(self) -> tuple[int, Tensor] | None:
         # Any function may be about to overwrite what any other returned.
         while _thread.borrowing:
-            _thread.borrowing.pop().own()
+            with (other := _thread.borrowing.pop()).turn():
+                other.own()
+        while self.waits_as is not None and _borrowing:
+            _borrowing.pop().own()
         with sharing(None):  # a save or load within the function is one of its own
             block = next(self._blocks, None)
         if block is None:
@@ -120,7 +137,10 @@ class Cursor:
         start, self._rows = self._rows, _stop(self._rows, block)
         if self._rows > self._keep_from:
             self._kept.append((start, block))
+            self._is_borrowing = True
             _thread.borrowing.add(self)
+            if self.waits_as is not None:
+                _borrowing.add(self)
         return start, block
 
     def take_whole(self, rows: int) -> Tensor | None:
@@ -149,6 +169,22 @@ class Cursor:
         self._kept, self._keep_from = [], _NO_ROW
         while self._next():
             pass
+
+
+@contextmanager
+def _turn(name: str) -> Iterator[None]:
+    lock = _LOCK()
+    if not lock.acquire(timeout=PATIENCE):
+        warn(
+            f"Tensor {quoted(name)} has waited {PATIENCE:g} s for the lock that runs Lazy and map "
+            "functions one at a time. If such a function waits for threads that read other Lazy "
+            "or mapped tensors, this never ends: give it concurrent=True."
+        )
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _stop(start: int, block: Tensor) -> int:
@@ -212,7 +248,6 @@ class Session:
 
     def __init__(self, boxes: Sequence[Tensor]) -> None:
         self.cursors: dict[Hashable, Cursor] = {}
-        self.lock: threading.RLock | None = None
         # For each box, from the last: the first row of each result that is needed after a read.
         self._keep_from: list[dict[Hashable, int]] = []
         later: dict[Hashable, int] = {}
@@ -231,7 +266,8 @@ class Session:
         identity = node.identity()
         if identity not in self.cursors:
             self.cursors[identity] = yield from self._cursor(node, identity)
-        self.cursors[identity].read_into(out, node.region, self._keep_from[-1][identity])
+        with (cursor := self.cursors[identity]).turn():
+            cursor.read_into(out, node.region, self._keep_from[-1][identity])
 
     def _cursor(
         self, node: FunctionResult, identity: Hashable
@@ -239,11 +275,12 @@ class Session:
         results = _shared.get()
         shared = results.by_identity.get(identity) if results else None
         if shared is None:
-            return Cursor((yield from node.start(self)))
+            return Cursor((yield from node.start()), node.waits_as)
         with shared.lock:
             if shared.whole is None:
-                cursor = Cursor((yield from node.start(self)))
-                shared.whole = cursor.take_whole(node.whole_rows())
+                cursor = Cursor((yield from node.start()), node.waits_as)
+                with cursor.turn():
+                    shared.whole = cursor.take_whole(node.whole_rows())
             else:
                 cursor = Cursor.over(shared.whole)
             shared.uses -= 1
@@ -251,18 +288,21 @@ class Session:
                 shared.whole = None
         return cursor
 
-    def take_turn(self, name: str) -> None:
-        """Hold the lock that runs functions one at a time, until the session ends."""
-        if self.lock is None:
-            lock = _LOCK()
-            if not lock.acquire(timeout=PATIENCE):
-                warn(
-                    f"Tensor {quoted(name)} has waited {PATIENCE:g} s for the lock that runs Lazy "
-                    "and map functions one at a time. If such a function waits for threads that "
-                    "read other Lazy or mapped tensors, this never ends: give it concurrent=True."
-                )
-                lock.acquire()
-            self.lock = lock
+    @contextmanager
+    def resumed(self, is_last: bool = True) -> Iterator[None]:
+        """Read some of the boxes in this thread. Another thread may go on with the next."""
+        _thread.sessions.append(self)
+        try:
+            yield
+            for cursor in self.cursors.values():
+                with cursor.turn():
+                    if is_last:
+                        cursor.finish()
+                    elif cursor.waits_as is None:  # no other function will know of its block
+                        cursor.own()
+        finally:
+            _thread.sessions.pop()
+            _thread.borrowing.difference_update(self.cursors.values())
 
 
 class _OfThisThread(threading.local):
@@ -274,19 +314,8 @@ class _OfThisThread(threading.local):
 _thread = _OfThisThread()
 
 
-@contextmanager
-def session(boxes: Sequence[Tensor]) -> Iterator[Session]:
-    started = Session(boxes)
-    _thread.sessions.append(started)
-    try:
-        yield started
-        for cursor in started.cursors.values():
-            cursor.finish()
-    finally:
-        _thread.sessions.pop()
-        _thread.borrowing.difference_update(started.cursors.values())
-        if started.lock is not None:
-            started.lock.release()
+def session(boxes: Sequence[Tensor]) -> AbstractContextManager[None]:
+    return Session(boxes).resumed()
 
 
 def current_session() -> Session:

@@ -7,9 +7,9 @@ from typing import Any
 
 from ..errors import warn
 from ..header import dtypes
-from ..header.dtypes import Array, DType, Shape, Spec
+from ..header.dtypes import Array, DType, Shape, Spec, checked_shape
 from ..messages import advice, quoted
-from ..produced import MapFunction, Produced, checked_shape
+from ..produced import MapFunction, Produced
 from ..quantized import signs
 from ..tensor import rounding
 from ..tensor.base import Tensor, Unreadable

@@ -12,10 +12,10 @@ import numpy as np
 from ..checkpoint import contents_of, is_checkpoint
 from ..concurrency import CALLERS_MEMORY
 from ..errors import Error
-from ..header import dtypes, records
-from ..header.compact import METADATA
+from ..header import codec, dtypes
+from ..header.codec import check_names
 from ..header.dtypes import Array, Shape, Spec
-from ..messages import not_a_name, quoted
+from ..messages import quoted
 from ..tensor.base import Tensor, graph_of, readable
 from ..tensor.stored import InMemory
 from ..tensor.table import Table
@@ -38,9 +38,7 @@ def take_in(tensors: Any) -> Table:
             row = specs.index(spec) if not spec.element.bits or not spec.fills_bytes() else None
             if row is not None and readable(table.tensor_at(row)):
                 raise ValueError(
-                    f"Tensor {quoted(names[row])} is {spec}, whose "
-                    f"{spec.size * spec.element.bits:,} bits do not fill whole bytes as the format "
-                    "requires. Pad it, or cast it."
+                    f"Tensor {quoted(names[row])} {codec.unfilled(spec)}. Pad it, or cast it."
                 )
     return table
 
@@ -80,18 +78,6 @@ def _plain(item: Array | Tensor, name: str) -> Array | Tensor:
     return (
         item if isinstance(item, Tensor) or item.dtype in dtypes.BY_NUMPY else InMemory(item, name)
     )
-
-
-def check_names(names: list[Any]) -> None:
-    try:
-        "".join(names).encode()
-    except (TypeError, UnicodeEncodeError):
-        for name in names:
-            if not isinstance(name, str):
-                raise not_a_name(name) from None
-            records.check_text(name, f"The name {quoted(name)}")
-    if METADATA in names:
-        raise ValueError(f"The format reserves the name {METADATA!r}. Rename that tensor.")
 
 
 class Watch:

@@ -8,15 +8,18 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypedDict, get_args
 
+import numpy as np
+
 from ..checkpoint import options_of
 from ..concurrency import checked_cap
 from ..errors import warn
-from ..header import records
+from ..header import codec, records
+from ..header.dtypes import Array
 from ..messages import advice, quoted
-from ..reader.opener import PathOrURL
+from ..reader.opener import BytesLike, PathOrURL
 from ..storage.locating import locate
 from ..storage.location import Location
-from ..storage.sinks import FileSink
+from ..storage.sinks import BufferSink, FileSink
 from ..tensor.transfer import Progress
 
 if TYPE_CHECKING:
@@ -32,7 +35,7 @@ class Writable(Protocol):
     def write(self, data: bytes, /) -> Any: ...
 
 
-Destination = PathOrURL | Writable
+Destination = PathOrURL | Writable | BytesLike | Array
 
 
 class SaveKeywords(TypedDict, total=False):
@@ -50,6 +53,7 @@ class SaveKeywords(TypedDict, total=False):
     variant: str | None
     group: Any
     threads: int | None
+    align: int
 
 
 class SaveOptions(NamedTuple):
@@ -67,6 +71,7 @@ class SaveOptions(NamedTuple):
     variant: str | None = None
     group: Any = None
     threads: int | None = None
+    align: int = 8
 
     def checked(self, tensors: object = None) -> SaveOptions:
         """These options in their plain form. A Checkpoint as `tensors` lends them its threads."""
@@ -74,6 +79,7 @@ class SaveOptions(NamedTuple):
             raise ValueError(f"dedup must be 'tied', 'views' or 'none', not {quoted(self.dedup)}.")
         if self.executor is not None and self.group is not None:
             raise ValueError("With group=, the ranks write the files. Pass no executor.")
+        codec.checked_align(self.align)
         size, metadata = shard_bytes(self.max_shard_size), self.metadata
         if self.stem is not None or self.variant is not None:
             from ..header.index import Naming
@@ -99,11 +105,7 @@ def destination(dest: Any, options: SaveOptions) -> Location | FileSink:
                 "take it for a file. Leave .safetensors out of its name."
             )
         return target
-    if not hasattr(dest, "write"):
-        raise TypeError(
-            "The destination is a path, a URL or a binary file object, not a "
-            f"{type(dest).__name__}. The tensors come first."
-        )
+    sink = FileSink(dest) if hasattr(dest, "write") else BufferSink(_memory_of(dest))
     if options.max_shard_size is not None:
         raise ValueError(
             "With max_shard_size, stem or variant, the destination is a folder, not a file object."
@@ -113,7 +115,20 @@ def destination(dest: Any, options: SaveOptions) -> Location | FileSink:
             "Workers and ranks cannot write to a file object. Pass a path or a URL, or neither "
             "executor nor group."
         )
-    return FileSink(dest)
+    return sink
+
+
+def _memory_of(dest: Any) -> Array:
+    try:
+        view = memoryview(dest)
+    except (TypeError, ValueError):
+        raise TypeError(
+            "The destination is a path, a URL, a binary file object or a writable buffer, not a "
+            f"{type(dest).__name__}. The tensors come first."
+        ) from None
+    if view.readonly or not view.c_contiguous:
+        raise TypeError("A buffer to save into must be writable and contiguous, as a bytearray is.")
+    return np.frombuffer(view, np.uint8)
 
 
 def shard_bytes(size: int | str | None) -> int | None:

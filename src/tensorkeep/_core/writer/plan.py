@@ -30,14 +30,12 @@ class FilePlan:
     twin: Location | None = None  # a file with the very same bytes, to be linked if that works
 
     def __init__(
-        self, table: Table, metadata: dict[str, str] | None, checksums: bool = False
+        self, table: Table, metadata: dict[str, str] | None, checksums: bool = False, align: int = 8
     ) -> None:
         names, specs = table.names, table.specs
-        rows = list(range(len(names)))
-        order = sorted(rows, key=names.__getitem__)
-        if len({spec.element for spec in set(specs)}) > 1:
-            order.sort(key=[spec.element.rank for spec in specs].__getitem__)
-        self.table = table if order == rows else table.take(order)
+        order = codec.file_order(names, specs, align)
+        self.table = table if order == list(range(len(order))) else table.take(order)
+        self.align = align
         self.metadata = metadata
         self.checksums = checksums and bool(order or records.TREE in (metadata or ()))
         # Digests have a fixed length, so this holds their place until they are known.
@@ -52,7 +50,7 @@ class FilePlan:
             metadata = records.with_checksums(
                 metadata or {}, dict(zip(names, digests, strict=True))
             )
-        return codec.encode(names, specs, metadata)
+        return codec.encode(names, specs, metadata, self.align)
 
 
 class WithTree(dict[str, Any]):
@@ -103,13 +101,14 @@ def plan(tensors: Any, options: SaveOptions) -> SavePlan:
     table = table.without(aliases)
     head = {**common, records.TREE: tree} if tree else common
     if options.max_shard_size is None and not aliases:
-        return SavePlan([FilePlan(table, head or None, checksums)], {})
+        return SavePlan([FilePlan(table, head or None, checksums, options.align)], {})
     first, *rest = cut_shards(table, options.max_shard_size) if options.max_shard_size else [table]
     shards = [Shard(first, head, checksums)]
-    return lay_out(shards + [Shard(part, common, checksums) for part in rest], aliases)
+    shards += [Shard(part, common, checksums) for part in rest]
+    return lay_out(shards, aliases, options.align)
 
 
-def lay_out(shards: Sequence[Shard], aliases: dict[str, Alias]) -> SavePlan:
+def lay_out(shards: Sequence[Shard], aliases: dict[str, Alias], align: int) -> SavePlan:
     """The files for these shards. Each alias is recorded in its target's file."""
     recorded: list[dict[str, Alias]] = [{} for _ in shards]
     if aliases:
@@ -123,7 +122,7 @@ def lay_out(shards: Sequence[Shard], aliases: dict[str, Alias]) -> SavePlan:
         fields = (
             {**metadata, records.ALIASES: records.encode_aliases(of_file)} if of_file else metadata
         )
-        files.append(FilePlan(table, fields or None, checksums))
+        files.append(FilePlan(table, fields or None, checksums, align))
         if of_file:
             files[-1].aliases = of_file
             _check_views(files[-1], of_file)

@@ -35,6 +35,7 @@ def save(
     stem: str | None = None,
     variant: str | None = None,
     group: Any = None,
+    align: int = 8,
     threads: int | None = None,
 ) -> SaveResult:
     """Save tensors as a safetensors file, or as a folder of shards.
@@ -48,8 +49,9 @@ def save(
         A Checkpoint, or a mapping from names to numpy arrays and scalars; torch, jax or cupy
         tensors on any device; `Lazy` tensors; or objects with `__array__`. An object that also has
         `shape` and `dtype`, as in h5py and zarr, is fetched when it is written.
-    dest : path, URL or binary file object
-        With `max_shard_size`, `stem` or `variant` it is a folder, which is created.
+    dest : path, URL, binary file object or writable buffer
+        With `max_shard_size`, `stem` or `variant` it is a folder, which is created. A buffer, such
+        as shared memory, is filled from its start.
     metadata : dict of str to str, optional
         Stored in the header. By default a Checkpoint keeps its own. Keys that start with
         "tensorkeep." are reserved.
@@ -80,6 +82,10 @@ def save(
         All its ranks make this call, with the same destination. Values may be DTensors, and all
         other values must be equal on every rank. If one rank fails, all raise, and the old
         checkpoint stays.
+    align : int
+        A multiple of 8. The data starts at a multiple of it, and the tensors whose sizes are
+        multiples of it come first, so those start at multiples too. The format allows no holes, so
+        the others are aligned only to their elements. 8 keeps the order of safetensors.
     threads : int, optional
         The most threads to use.
 
@@ -91,7 +97,8 @@ def save(
     Raises
     ------
     TypeError, ValueError
-        If a name, a value or an option is wrong. Nothing has been written then.
+        If a name, a value or an option is wrong, or a buffer is too small. Nothing has been written
+        then.
     ChecksumError
         If the source fails its own checksums.
     Error
@@ -127,6 +134,7 @@ def save(
         variant,
         group,
         threads,
+        align,
     )
     return save_made(lambda: tensors, dest, options, tensors)
 
@@ -151,6 +159,7 @@ def dumps(
     metadata: Mapping[str, str] | None = None,
     dedup: Dedup = "tied",
     checksums: bool | None = None,
+    align: int = 8,
     threads: int | None = None,
 ) -> bytes:
     """Return the bytes of the file that `save` would write.
@@ -159,7 +168,7 @@ def dumps(
     ----------
     tensors : mapping
         Anything that `save` takes.
-    metadata, dedup, checksums, threads
+    metadata, dedup, checksums, align, threads
         As for `save`.
 
     Returns
@@ -177,7 +186,8 @@ def dumps(
     >>> len(tk.dumps({"w": np.zeros(2, "float32")}))
     72
     """
-    options = SaveOptions(metadata, dedup, None, checksums, threads=threads).checked(tensors)
+    options = SaveOptions(metadata, dedup, None, checksums, threads=threads, align=align)
+    options = options.checked(tensors)
     [file], _ = plan(tensors, options)
     if options.threads is None:
         return to_bytes(file)

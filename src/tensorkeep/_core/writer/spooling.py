@@ -10,6 +10,7 @@ from typing import Any
 from ..concurrency import ProcessLock, capped
 from ..errors import Error, add_note, public, warn
 from ..header import limits
+from ..header.codec import check_names
 from ..header.dtypes import Spec
 from ..messages import quoted
 from ..storage import atomic
@@ -22,7 +23,7 @@ from ..tensor.derived import Tiled
 from ..tensor.stored import Stored
 from ..tensor.transfer import transfer
 from .emitting import IntoSink
-from .intake import check_names, take_in
+from .intake import take_in
 from .options import Destination, SaveOptions, destination
 from .plan import TORCH_METADATA, holds_torch, plan
 from .writing import SaveResult, write
@@ -41,9 +42,9 @@ class Writer:
 
     Parameters
     ----------
-    dest : path, URL or binary file object
+    dest : path, URL, binary file object or writable buffer
         As for `save`.
-    metadata, max_shard_size, checksums, durable, storage_options, stem, variant, threads
+    metadata, max_shard_size, checksums, durable, storage_options, stem, variant, align, threads
         As for `save`.
 
     Raises
@@ -74,6 +75,7 @@ class Writer:
         storage_options: Mapping[str, Any] | None = None,
         stem: str | None = None,
         variant: str | None = None,
+        align: int = 8,
         threads: int | None = None,
     ) -> None:
         self._options = SaveOptions(
@@ -86,6 +88,7 @@ class Writer:
             stem=stem,
             variant=variant,
             threads=threads,
+            align=align,
         ).checked()
         self._target = destination(dest, self._options)
         self._folder = None

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from ..concurrency import capped
 from ..errors import public
-from ..messages import redacted
+from ..messages import quoted, redacted
 from ..storage.location import Location
-from ..storage.sinks import FileSink
+from ..storage.sinks import BufferSink, FileSink
+from ..tensor.stored import InMemory
 from ..tensor.transfer import Meter
 from .emitting import emit
 from .intake import Watch
@@ -56,6 +57,8 @@ def write_file(
     last_check: Callable[[], object] = lambda: None,
 ) -> None:
     """Write one file. `last_check` runs just before it replaces the old one, and may raise."""
+    if isinstance(target, BufferSink):
+        _refuse_overlap(file, target)
     if isinstance(target, FileSink):
         emit(file, target, meter)
         last_check()
@@ -66,6 +69,18 @@ def write_file(
             durable = target.is_on_disk()
         with target.replacing(durable, last_check) as sink:
             emit(file, sink, meter)
+
+
+def _refuse_overlap(file: FilePlan, target: BufferSink) -> None:
+    from ..tensor.overlap import Written
+
+    written = Written([InMemory(target.buffer[: file.size], "")])
+    for name, entry in file.table.items():
+        if written.is_read_by(entry.tensor):
+            raise ValueError(
+                f"Tensor {quoted(name)} lies in the buffer that the save would overwrite. Copy it "
+                "first, or save into another buffer."
+            )
 
 
 @public

@@ -4,8 +4,7 @@
    each node. Each part knows what it will become, which saved names it uses, and its `Finding`s.
 2. *Check* builds the report from the findings, and raises if a strict restore does not fit.
 3. *Fill* reads every tensor in one transfer. Then modules and optimizers run their own loading
-code,
-   and the plan's tree puts the result together.
+   code, and the plan's tree puts the result together.
 
 A template's containers say what must be there. But an object's state, a dict that starts empty and
 a list of plain values may have grown, so there the saved structure counts, and the template only

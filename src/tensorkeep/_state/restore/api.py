@@ -13,7 +13,7 @@ from ..._core.concurrency import capped
 from ..._core.errors import RestoreError, public
 from ..._core.messages import listed, quoted
 from ..._core.options import SourceKeywords
-from ..._core.reader.opener import Openable, open
+from ..._core.reader.opener import Openable, open_with
 from ..._core.storage.location import Location
 from ..._core.tensor.transfer import Progress
 from ..._core.writer.prepared import Ranks
@@ -55,7 +55,7 @@ def restore(
     template : object
         A tree as for `save_tree`. A `jax.ShapeDtypeStruct` or a meta tensor may describe a leaf.
     source : source
-        Anything that `open` takes.
+        Anything that `load` takes.
     strict : bool
         Whether a missing, unused or mismatched name is an error. If not, such leaves keep the
         template's values.
@@ -121,7 +121,8 @@ def load_into(
     target : object
         A torch module, or a tree of modules, optimizers, tensors and plain values.
     source : source
-        Anything that `open` takes. It may be made of the target's own tensors, but a `Lazy` or a
+        Anything that `load` takes. A stream that cannot seek waits in the temporary folder until
+        all of it has come. The source may be made of the target's own tensors, but a `Lazy` or a
         `map` function must not read those by itself.
     strict : bool
         Whether a missing, unused or mismatched name is an error.
@@ -179,7 +180,7 @@ def run(
 
     def opened_and_matched() -> tuple[Saved, Plan, int | None]:
         _check_order(template, source)
-        checkpoint = open(source, **{"mode": "copy", **keywords})
+        checkpoint = open_with(source, {"mode": "copy", **keywords}, streams="spool")
         saved, threads = Saved(contents_of(checkpoint)), options_of(checkpoint).threads
         if isinstance(source, dict):  # a state dict
             saved.notes.add_versions(None, getattr(source, "_metadata", None))

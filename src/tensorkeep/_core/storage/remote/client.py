@@ -26,6 +26,7 @@ import numpy as np
 
 from ...concurrency import DISTANT, IN_ORDER, ProcessLock
 from ...header.dtypes import Array
+from ..local_sources import lock_of
 from ..location import Support
 from ..sinks import FileSink, Sink
 from .failures import awaited, status_of
@@ -35,14 +36,13 @@ T = TypeVar("T")
 HEAD_BYTES = 64 << 10  # holds most headers, and costs less than a second request
 # Not "time" or anything with "access", which a read changes.
 _VERSION_FIELD = re.compile(r"etag|^generation|blob_id|mtime|modif|^updated|creat|^version_?id")
-# One for all file systems: an archive's position may be that of a file in another.
-_ONE_AT_A_TIME = ProcessLock()
 
 
 class Info(NamedTuple):
     size: int | None  # None for a folder, and -1 if the store does not say
     version: dict[str, str]
     head: bytes = b""  # the first bytes, if the look-up brought them along
+    has_ranges: bool = True  # False if its server gives only the whole file
 
 
 ABSENT = Info(None, {})  # what a write expects of a name that is free
@@ -62,9 +62,11 @@ class Client:
 
     def __init__(self, fs: Any) -> None:
         self.fs = fs
+        # An archive's position is that of the file that it lies in.
+        self._lock_of_position = lock_of(getattr(fs, "fo", fs))
 
     def turn(self) -> AbstractContextManager[object]:
-        return _ONE_AT_A_TIME() if self.needs & IN_ORDER else nullcontext()
+        return self._lock_of_position() if self.needs & IN_ORDER else nullcontext()
 
     def patiently(self, request: Callable[[], T]) -> T:
         """Make a request. A subclass repeats it if the store's own client gives up too soon."""
@@ -112,6 +114,9 @@ class Client:
 
     def open(self, path: str, info: Info) -> Any:
         return self.fs.open(path, "rb", cache_type="none")
+
+    def download(self, path: str, file: Any) -> None:
+        self.fs.get_file(path, file)
 
     def writing(self, path: str, expected: Info | None) -> AbstractContextManager[Sink]:
         """If the store has a conditional put, this fails unless `expected` is what it replaces."""
@@ -172,9 +177,10 @@ def place(data: Any, out: Array) -> int:
 
 class Memory(Client):
     needs = 0
+    _store_lock = ProcessLock()  # all instances list one dict, which a write changes
 
     def turn(self) -> AbstractContextManager[object]:
-        return _ONE_AT_A_TIME()  # its listings go through a dict that a write changes
+        return self._store_lock()
 
     def read(
         self, path: str, info: Info, offset: int, out: Array, kept: dict[str, Any]
@@ -240,7 +246,7 @@ class Cached(Client):
         return self._inner.parent(path)
 
     def info(self, path: str, again: bool) -> Info:
-        return self._inner.info(path, again)._replace(head=b"")
+        return self._inner.info(path, again)._replace(head=b"", has_ranges=True)
 
     def lacks_bucket(self, path: str) -> bool:
         return self._inner.lacks_bucket(path)

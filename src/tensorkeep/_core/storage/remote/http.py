@@ -89,6 +89,14 @@ class Http(Direct):
         found = [(key, headers[key].removeprefix("W/")) for key in _VALIDATORS if key in headers]
         return dict(found[:1])
 
+    def download(self, path: str, file: Any) -> None:
+        stall = failures.STALL_SECONDS
+        timeout = aiohttp.ClientTimeout(sock_connect=stall, sock_read=stall)
+        options = (
+            {} if "timeout" in {*self.fs.kwargs, *self.fs.client_kwargs} else {"timeout": timeout}
+        )
+        failures.awaited(self.fs.loop, self.fs._get_file(path, file, **options))
+
     def own_info(self, path: str, again: bool) -> Info:
         return self._client_reader.info(path, again, self.version_of)
 

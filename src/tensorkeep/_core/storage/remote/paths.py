@@ -19,6 +19,7 @@ from ...header.dtypes import Array
 from ...messages import printable, redacted
 from .. import atomic
 from ..local import LocalPath
+from ..local_sources import Spooled
 from ..location import Location, Support, overtaken
 from ..sinks import Chunk, Sink
 from ..source import (
@@ -188,11 +189,24 @@ class RemotePath(Location):
             return client.info(self.path, again)
 
     def open(self, mode: Mode, keep_open: bool = True) -> Source:
+        return self._opened(mode, self.info())
+
+    def open_whole(self, mode: Mode, keep_open: bool = True) -> Source:
         info = self.info()
+        if info.has_ranges:
+            return self._opened(mode, info)
+        spooled = Spooled(mode, self.label)
+        with self.asking() as client:
+            client.download(self.path, spooled.file)
+        return spooled.finished()
+
+    def _opened(self, mode: Mode, info: Info) -> Source:
         if info.size is None:
             raise IsADirectoryError(errno.EISDIR, "Is a folder", self.label)
         if info.size < 0:
-            raise UnsupportedError(f"The server gives no size for {self.label}. Download it first.")
+            raise UnsupportedError(
+                f"The server gives no size for {self.label}. Use load, or download it first."
+            )
         return RemoteFile(self, mode, info)
 
     def names(self) -> list[str]:

@@ -125,7 +125,8 @@ class Reader:
         elif size is None and answer.size < head.size:
             size = answer.size
         data = head[: answer.size].tobytes() if _starts_at(answer, 0) else b""
-        return Info(-1 if size is None else size, version_of(answer.headers), data)
+        has_ranges = answer.status != 200 or size == 0 or again
+        return Info(-1 if size is None else size, version_of(answer.headers), data, has_ranges)
 
 
 def _starts_at(answer: Answer, offset: int) -> bool:
@@ -148,7 +149,7 @@ def check(answer: Answer, path: str, info: Info, offset: int, version: dict[str,
     if not _starts_at(answer, offset):
         raise UnsupportedError(
             f"{printable(redacted(path))} cannot be read in parts, since its server does not "
-            "serve the ranges that are asked for. Download it first, or put simplecache:: before "
-            "the URL."
+            "serve the ranges that are asked for. Use load, download it first, or put "
+            "simplecache:: before the URL."
         )
     return comparable

@@ -7,6 +7,7 @@ over threads, prefetches from object stores, checks checksums and reports progre
     jobs       cuts a table into jobs of about 4 MiB
     schedule   decides the order and the threads; a pure function
     running    reads each job and hands it to the target
+    seeking    runs those jobs on demand, for `as_file`
     hashing    checks and computes checksums on the way
     progress   counts bytes for the caller's callback
     target     the base class of destinations
@@ -16,8 +17,7 @@ bytes without one:
 
 - `loading.read` reads one small local tensor directly, since planning costs more than that read.
 - `writer/rounds.py` sends the pieces of DTensors between ranks, in collectives. To the transfer
-that
-  writes the file, that is a `Source` like any other.
+  that writes the file, that is a `Source` like any other.
 - jax's `device_put` and the drop-in's framework conversions take arrays that a transfer filled.
 - `compat.deserialize` slices its argument into the bytearrays that safetensors' API promises.
 - `storage/atomic.py` copies a finished file on a mount that cannot rename, and

@@ -68,6 +68,9 @@ class JobGroup:
         self.held = held
         self.needs = needs
 
+    def boxes(self) -> list[Tensor]:
+        return [p.tensor() for job in self.jobs for p in job.pieces if isinstance(p, TensorBox)]
+
 
 Work = Job | JobGroup
 

@@ -27,7 +27,7 @@ from ..table import Table
 from ..user_code import SharedResults, is_sharing, session, sharing
 from .hashing import Hashes
 from .jobs import Cutter, Job, JobGroup, Work
-from .pieces import Pages, Piece, SmallArrays, TensorBox
+from .pieces import Pages, Piece, SmallArrays
 from .progress import Meter, meter_of_load, metering
 from .schedule import (
     Conditions,
@@ -41,7 +41,7 @@ _WORTH_A_WRITE = 512 << 10  # a smaller piece is copied next to its neighbours
 
 # A job that has been read: the chunks to put, the buffer of those that were copied, and the pieces
 # that were borrowed.
-_Read = tuple[list[Chunk], Array | None, list[Piece]]
+Read = tuple[list[Chunk], Array | None, list[Piece]]
 
 
 def transfer(
@@ -49,9 +49,9 @@ def transfer(
 ) -> list[str]:
     """Move a table's bytes. With `hashed`, check every checksum and return each row's SHA-256."""
     if (of_load := meter_of_load()) is None:
-        return _Transfer(table, target, meter, hashed).run()
+        return Transfer(table, target, meter, hashed).run()
     with metering(None):  # the transfers within this one are a part of its work
-        return _Transfer(table, target, meter or of_load, hashed).run()
+        return Transfer(table, target, meter or of_load, hashed).run()
 
 
 def check(
@@ -69,25 +69,29 @@ def check(
         transfer(Table.of_tensors(tensors), target or Target(), meter)
 
 
-class _Transfer:
-    def __init__(self, table: Table, target: Target, meter: Meter | None, hashed: bool) -> None:
+class Transfer:
+    """Without `checks`, whoever reads its jobs must see to their checksums."""
+
+    def __init__(
+        self, table: Table, target: Target, meter: Meter | None, hashed: bool, checks: bool = True
+    ) -> None:
         self._table, self._target, self._meter = table, target, meter
         cut = Cutter(table, target.packs)
-        self._jobs, self._concurrency = cut.jobs, cut.needs
+        self.jobs, self.needs = cut.jobs, cut.needs
         self._buffers: list[Array] = []  # free for the next job
-        is_hashing = hashed or cut.needs & VERIFY
+        is_hashing = hashed or (checks and cut.needs & VERIFY)
         self._hashes = Hashes(table, target, hashed, check) if is_hashing else None
         # A hash must cover the very bytes that are written, and user code may change any array.
         self._may_share = not (hashed or cut.needs & USER_CODE)
 
     def run(self) -> list[str]:
-        jobs, needs = self._jobs, self._concurrency
+        jobs, needs = self.jobs, self.needs
         if needs & USER_CODE and not is_sharing():
             with sharing(SharedResults(self._table.objects())):
                 return self.run()
         is_local = not needs & (DISTANT | IN_ORDER)
         if len(jobs) == 1 and is_local and type(jobs[0]) is Job:  # there is nothing to schedule
-            self._put(jobs[0], self._read(jobs[0]))
+            self._put(jobs[0], self.read(jobs[0]))
         elif jobs:
             self._conditions = Conditions(needs, self._target.is_ordered(), bool(self._hashes))
             with one_version():
@@ -104,14 +108,11 @@ class _Transfer:
             stack.enter_context(reading_from(prefetch(group.held)))
             in_session = bool(group.needs & USER_CODE)
             if in_session:
-                pieces = [piece for job in group.jobs for piece in job.pieces]
-                stack.enter_context(
-                    session([p.tensor() for p in pieces if isinstance(p, TensorBox)])
-                )
+                stack.enter_context(session(group.boxes()))
             self._run(group.jobs, in_session, runs_alone(group, self._conditions))
 
     def _run(self, jobs: Sequence[Work], in_session: bool = False, outermost: bool = True) -> None:
-        most, only_writes = thread_count(self._concurrency), all(map(self._only_writes, jobs))
+        most, only_writes = thread_count(self.needs), all(map(self._only_writes, jobs))
         plan = schedule(jobs, self._conditions, most, in_session, only_writes)
         crew.run(
             lambda batch: [self._start(job, job in plan.in_caller) for job in batch],
@@ -141,8 +142,8 @@ class _Transfer:
             requests = job.requests() + (self._hashes.requests(job) if self._hashes else [])
             cache = prefetch(requests) if should_prefetch(job, len(requests), in_caller) else {}
             if in_caller:
-                return lambda: self._put(job, self._read(job, cache))
-            read = self._read(job, cache)
+                return lambda: self._put(job, self.read(job, cache))
+            read = self.read(job, cache)
         except BaseException:
             self._abandon(job.row, job.pieces[0].skip)
             raise
@@ -151,11 +152,11 @@ class _Transfer:
         self._put(job, read)
         return self._report
 
-    def _read(self, job: Job, cache: Prefetched | None = None) -> _Read:
+    def read(self, job: Job, cache: Prefetched | None = None) -> Read:
         """Read each piece into the target's own memory, or else borrow it, or else copy it."""
         if cache:
             with reading_from(cache):
-                return self._read(job)
+                return self.read(job)
         target, pages, buffer = self._target, Pages(), None
         chunks: list[Chunk] = []
         borrowed: list[Piece] = []
@@ -190,19 +191,22 @@ class _Transfer:
         try:
             buffer = self._buffers.pop()
         except IndexError:
-            return self._target.buffer(size if len(self._jobs) == 1 else max(size, CHUNK_BYTES))
+            return self._target.buffer(size if len(self.jobs) == 1 else max(size, CHUNK_BYTES))
         return buffer if buffer.size >= size else self._target.buffer(size)
 
-    def _put(self, job: Job, read: _Read) -> None:
-        chunks, buffer, borrowed = read
-        if chunks:
-            self._target.put(job, chunks)
+    def _put(self, job: Job, read: Read) -> None:
+        if read[0]:
+            self._target.put(job, read[0])
+        self.release(read)
+        if self._meter:
+            self._meter.add(job.size)
+
+    def release(self, read: Read) -> None:
+        _, buffer, borrowed = read
         for piece in borrowed:
             piece.release()
         if buffer is not None:
             self._buffers.append(buffer)
-        if self._meter:
-            self._meter.add(job.size)
 
     def _report(self) -> None:
         if self._meter:
