@@ -131,6 +131,12 @@ def partition(source, model):
     return source.partition(1, 3, {r"a\.weight": 1})
 
 
+def unpartition(source, model):
+    model.arrays[A] = model.arrays[A].copy()
+    axes = {r"a\.weight": 1}
+    return tk.unpartition(*[source.partition(rank, 3, axes) for rank in range(3)], axes=axes)
+
+
 def map_and_split(source, model):
     return split(mapped(source, model), model)
 
@@ -187,7 +193,7 @@ TRANSFORMS = {
     function.__name__: function
     for function in (
         *(select, rename, renumber, tie, cast, transpose, mapped, split, map_and_split, concat),
-        *(dequantize, lora, layout, merge, combine, combine_whole, delta, partition),
+        *(dequantize, lora, layout, merge, combine, combine_whole, delta, partition, unpartition),
     )
 }
 OPTIONS = {

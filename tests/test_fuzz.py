@@ -11,6 +11,7 @@ import tensorkeep as tk
 
 
 @pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.filterwarnings("ignore:Left out of")
 @pytest.mark.slow
 def test_only_our_errors_come_out_of_a_parser(name):
     target, make_seeds = TARGETS[name]

@@ -31,6 +31,7 @@ if _typing.TYPE_CHECKING:
     from ._edit.diff import Change, Diff, diff
     from ._edit.fingerprint import fingerprint
     from ._edit.merge import merge
+    from ._edit.unpartition import unpartition
     from ._edit.update import set_metadata, update
     from ._edit.verify import Verification, verify
     from ._models.pretrained.saving import save_pretrained
@@ -91,6 +92,8 @@ else:
                 from ._edit import diff as module
             case "merge":
                 from ._edit import merge as module
+            case "unpartition":
+                from ._edit import unpartition as module
             case "update" | "set_metadata":
                 from ._edit import update as module
             case "verify" | "Verification":
@@ -147,6 +150,7 @@ __all__ = [
     "save_tree",
     "set_metadata",
     "unflatten",
+    "unpartition",
     "update",
     "verify",
 ]

@@ -169,3 +169,27 @@ def test_diff_counts_nans_and_leaves_them_out_of_those():
     assert result.nans == {"w": (2, 1)} and result.changed["w"] == tk.Change(
         "values", np.inf, 3, 1.25, 0
     )
+
+
+def test_unpartition_undoes_partition_with_its_ties():
+    whole = tk.open({"a": W, "b": W, "c": W + 1, "norm": W + 2})
+    axes = {"a|b": 1, "c": 0}
+    joined = tk.unpartition(*[tk.dumps(whole.partition(r, 4, axes)) for r in range(4)], axes=axes)
+    assert tk.dumps(joined) == tk.dumps(whole)
+
+
+@pytest.mark.parametrize(
+    ("other", "axes", "message"),
+    [
+        ({"w": W, "n": -W, "step": 1}, {"w": 0}, "'n' differs between parts 0 and 1"),
+        ({"w": W, "step": 1}, {"w": 0}, "names 'n'"),
+        ({"w": W, "n": W, "step": 2}, {"w": 0}, "plain values 'step'"),
+        ({"w": W.T, "n": W, "step": 1}, {"w": 0}, "must agree"),
+        ({"w": W, "n": W, "step": 1}, {"x": 0}, "'x'"),
+    ],
+)
+def test_unpartition_refuses_parts_that_do_not_belong_together(tmp_path, other, axes, message):
+    tk.save_tree({"w": W, "n": W, "step": 1}, tmp_path / "0")
+    tk.save_tree(other, tmp_path / "1")
+    with pytest.raises(ValueError, match=message):
+        tk.unpartition(tmp_path / "0", tmp_path / "1", axes=axes)

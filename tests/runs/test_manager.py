@@ -202,6 +202,24 @@ def test_a_signal_only_sets_a_flag_unless_nobody_asks(tmp_path, signals, asks, p
         signal.signal(signal.SIGUSR1, old)
 
 
+def test_stop_on_needs_the_with_block_and_never_hides_an_error(tmp_path):
+    manager = tk.CheckpointManager(tmp_path, stop_on=[signal.SIGTERM])
+    with pytest.raises(ValueError, match="with block"):
+        manager.should_stop()
+    with pytest.raises(ZeroDivisionError), manager:
+        signal.raise_signal(signal.SIGTERM)
+        raise ZeroDivisionError
+
+
+def test_finding_the_latest_step_opens_one_shard_of_each(tmp_path, monkeypatch):
+    with tk.CheckpointManager(tmp_path, max_shard_size=8, durable=False) as manager:
+        for step in range(3):
+            manager.save(step, {f"t{i}": np.ones(1) for i in range(9)})
+    real, opened = os.open, []
+    monkeypatch.setattr(os, "open", lambda path, *rest: opened.append(path) or real(path, *rest))
+    assert manager.latest == 2 and len(opened) == 6
+
+
 def test_a_save_that_nobody_waits_for_is_finished_at_exit(tmp_path):
     code = "import sys, tensorkeep as tk; tk.CheckpointManager(sys.argv[1]).save(7, {'a': 1})"
     run_python(code, tmp_path)

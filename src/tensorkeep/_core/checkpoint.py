@@ -642,15 +642,10 @@ class Checkpoint(Mapping[str, T]):
         [(2, 4), (4, 2), (4,)]
         """
         from .transform import shapes
-        from .transform.choice import choose, compiled
 
         if not 0 <= operator.index(rank) < operator.index(world):
             raise ValueError(f"rank must be from 0 to world - 1, and is {rank} of {world}.")
-        if not isinstance(axes, Mapping):
-            raise TypeError(f"axes is a dict from patterns to axes, not {quoted(axes)}.")
-        rules = [(compiled(pattern), axis) for pattern, axis in axes.items()]
-        for pattern, _ in rules:
-            choose(self._table, pattern, strict)
+        rules = shapes.rules_of(self._table, axes, strict)
         return self._then(shapes.partition, int(rank), int(world), rules)
 
     def concat(self, names: Iterable[str], into: str, *, axis: int = 0) -> Checkpoint[T]:

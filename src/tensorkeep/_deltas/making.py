@@ -92,7 +92,7 @@ def save_delta(
             "One process makes a delta, so pass no executor or group. With DTensors, give one rank "
             "the full state dict, or make the delta from two saved checkpoints."
         )
-    options = SaveOptions(**save_options).checked(tensors)
+    options = SaveOptions.of(save_options).checked(tensors)
     target = destination(dest, options)
     return save_changes(_side(tensors), _side(base), target, options)
 

@@ -63,7 +63,7 @@ def _merged(*arguments: Any) -> Contents:
     metadata: dict[str, str] = {}
     for number, (part, names) in enumerate(zip(parts, later, strict=True), 1):
         if on_conflict == "error":
-            _refuse_conflict(number, names, part.metadata, metadata)
+            _refuse_conflict(number, names, len(part.table), part.metadata, metadata)
         metadata |= {
             k: v for k, v in part.metadata.items() if on_conflict == "last" or k not in metadata
         }
@@ -88,14 +88,20 @@ def _merged(*arguments: Any) -> Contents:
 
 
 def _refuse_conflict(
-    number: int, names: list[str], metadata: dict[str, str], earlier: dict[str, str]
+    number: int, names: list[str], count: int, metadata: dict[str, str], earlier: dict[str, str]
 ) -> None:
     # We add "format" ourselves, for torch.
     keys = [k for k, value in metadata.items() if earlier.get(k, value) != value and k != "format"]
     kinds = {"tensors": names, "metadata keys": keys}
     if found := [f"the {kind} {listed(group)}" for kind, group in kinds.items() if group]:
+        way_out = _way_out()
+        if len(names) == count > 1:
+            way_out = (
+                "It has no other tensor. If the sources are ranks' parts of one model, join them "
+                f"with tensorkeep.unpartition. If they are whole: {way_out}"
+            )
         raise ValueError(
-            f"Source {number} conflicts with an earlier one on {' and '.join(found)}. {_way_out()}"
+            f"Source {number} conflicts with an earlier one on {' and '.join(found)}. {way_out}"
         )
 
 

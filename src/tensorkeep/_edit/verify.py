@@ -193,7 +193,9 @@ def _tree_problems(contents: Contents, names: Iterable[str]) -> list[str]:
         for _, node in skeleton.walk(contents.nesting.skeleton())
         if isinstance(node, skeleton.Slot)
     }
-    odd = sorted(slots ^ set(names))
+    odd = sorted(
+        slots ^ {name for name in names if name in slots or not skeleton.is_rank_copy(name)}
+    )
     return [
         f"The tree record and the tensors disagree on {quoted(name)}. If this is one shard, "
         "verify its folder."

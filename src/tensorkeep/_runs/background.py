@@ -22,7 +22,7 @@ from .._core.header.dtypes import Array
 from .._core.storage.location import Location
 from .._core.writer.options import Destination, SaveKeywords, SaveOptions, destination
 from .._core.writer.plan import plan
-from .._core.writer.prepared import Prepared, Ranks
+from .._core.writer.prepared import Make, Prepared, Ranks
 from .._core.writer.writing import SaveResult
 from .._state.recording import taken_apart
 from . import snapshot
@@ -140,7 +140,7 @@ class BackgroundSaver:
     has returned its future is still finished. At interpreter exit, a call saves before it returns.
 
     With `group`, every rank makes the same calls in the same order, so not from a signal handler.
-    Each copies only its own shards. The save talks over gloo connections of its own, and so never
+    Each copies only its own shards. Every save talks over gloo connections of its own, and so never
     races the collectives of training.
 
     Raises
@@ -192,11 +192,11 @@ class BackgroundSaver:
         TypeError, ValueError
             At once, if a value or an option is wrong.
         """
-        return self._submit(lambda: tensors, dest, SaveOptions(**save_options))
+        return self._submit(lambda _: tensors, dest, SaveOptions.of(save_options))
 
     def _submit(
         self,
-        make: Callable[[], Any],
+        make: Make,
         dest: Destination | Location,
         options: SaveOptions,
         write: Callable[[Prepared, Ranks], SaveResult] = lambda prepared, _: prepared.write(),
@@ -227,17 +227,17 @@ class BackgroundSaver:
         return save.future
 
     def _prepared(
-        self, make: Callable[[], Any], dest: Destination | Location, options: SaveOptions
+        self, make: Make, dest: Destination | Location, options: SaveOptions
     ) -> tuple[Ranks, Prepared]:
         group = options.group
         if group is None:
-            options = options.checked(tensors := make())
+            options = options.checked(tensors := make(Ranks()))
             target = destination(dest, options)
             return Ranks(), Prepared(plan(tensors, options), target, options)
         from .._core.writer import groups, ranks
 
         if group not in self._groups:
-            self._groups[group] = groups.Group(group, is_apart=True)
+            self._groups[group] = groups.Group(group)
         return self._groups[group], ranks.prepare(make, dest, options, self._groups[group])
 
     def save_tree(
@@ -264,7 +264,7 @@ class BackgroundSaver:
         TypeError, ValueError
             At once, if a value or an option is wrong.
         """
-        return self._submit(lambda: taken_apart(tree), dest, SaveOptions(**save_options))
+        return self._submit(partial(taken_apart, tree), dest, SaveOptions.of(save_options))
 
     def _running(self) -> list[_Save]:
         for save in list(self._saves):

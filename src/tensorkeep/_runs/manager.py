@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .._core.errors import Error, FormatError, public, warn
+from .._core.errors import Error, FormatError, public
 from .._core.messages import quoted
 from .._core.reader.opener import PathOrURL
 from .._core.storage.local import LocalPath
@@ -64,7 +64,8 @@ class CheckpointManager:
         store. That starts with a process's third save. Linked steps share any damage.
     stop_on : list of signals
         Within the `with` block, these only make `should_stop` true. A second signal, or one that
-        nobody has asked about by the end of the block, goes to the old handler.
+        nobody has asked about by the end of the block, goes to the old handler. The workers of
+        a DataLoader that are forked within the block outlive these signals.
     overwrite : bool
         Allow a first save that is not above the folder's latest step, though nothing was loaded.
         That starts the run again, and its old steps are deleted in their turn.
@@ -120,7 +121,7 @@ class CheckpointManager:
         )
         given: Any = {key: value for key, value in save_options.items() if value is not None}
         defaults: Any = {"checksums": True, "durable": True, "max_shard_size": "5GB"}
-        self._options = SaveOptions(**defaults | given).checked()
+        self._options = SaveOptions.of(defaults | given).checked()
         self._folder = locate(folder, self._options.storage_options)
         self._stopping = Stopping([stop_on] if isinstance(stop_on, int) else stop_on)
         self._saver = BackgroundSaver()
@@ -135,7 +136,7 @@ class CheckpointManager:
         if self._control is None and self._options.group is not None:
             from .._core.writer.groups import Group
 
-            self._control = Group(self._options.group, is_apart=True)
+            self._control = Group(self._options.group)
         return self._control or Ranks()
 
     def _where(self, step: int) -> Location:
@@ -182,7 +183,8 @@ class CheckpointManager:
         first, *others = ranks.share(described)
         if odd := {other.number for other in others} - {first.number}:
             raise ValueError(f"Rank 0 saves step {first.number}, and another rank step {min(odd)}.")
-        make, write = partial(taken_apart, tree, first.field()), partial(self._writer.write, first)
+        make = partial(taken_apart, tree, step=first.field())
+        write = partial(self._writer.write, first)
         return self._saver._submit(make, self._where(first.number), self._options, write)
 
     def _checked(self, metrics: Mapping[str, Any] | None) -> stepping.Metrics:
@@ -314,12 +316,21 @@ class CheckpointManager:
         return stepping.read(stepping.folder_of(self._folder, number), number).metrics
 
     def should_stop(self) -> bool:
-        """Whether a signal of `stop_on` has reached any rank. All ranks get the same answer."""
+        """Whether a signal of `stop_on` has reached any rank. All ranks get the same answer.
+
+        Raises
+        ------
+        ValueError
+            If there is `stop_on`, and the `with` block has not begun.
+        """
         stopping = self._stopping
         if not stopping.signals or self._is_closed:
             return stopping.received is not None or stopping.is_answered
         if not stopping.has_started:
-            warn("stop_on works only inside the CheckpointManager's with block.")
+            raise ValueError(
+                "stop_on holds signals back only inside the manager's with block, so a signal "
+                "would end this run unsaved. Write `with CheckpointManager(...) as manager:`."
+            )
         stopping.is_answered |= any(self._ranks().share(lambda: stopping.received is not None))
         return stopping.is_answered
 
@@ -344,7 +355,9 @@ class CheckpointManager:
         self._stopping.start()
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            self._stopping.give_way_to(error)
         self.close()
 
 

@@ -111,11 +111,22 @@ def _look(run: Location, number: int) -> tuple[Step | str | None, bool]:
         names = _names(folder)
         if all(map(is_temporary, names)) or (MARKER in names and set(names).isdisjoint(_HEADS)):
             return None, True
-        return read(folder, number), MARKER in names
+        return _glance(folder, number, names) or read(folder, number), MARKER in names
     except NotADirectoryError:
         return None, False
     except (Error, OSError) as error:
         return str(error), False
+
+
+def _glance(folder: Location, number: int, names: list[str]) -> Step | None:
+    """From the index and the first shard. A load and a deletion still look at every shard."""
+    if _NAMING.index not in names or _NAMING.single in names:
+        return None
+    with suppress(Error, OSError):  # `read` says what is wrong
+        shards = listing_of(folder.child(_NAMING.index).open("copy"))
+        if shards and shards.keys() <= set(names):
+            return read(folder.child(min(shards)), number)
+    return None
 
 
 def read(folder: Location, number: int) -> Step:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,6 +28,17 @@ def parameter_names(modules: Mapping[str | None, Any]) -> dict[int, str]:
 
 def parameters_of(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def local_optimizer(optimizer: Any) -> Any:
+    """The one that has this rank's state: itself, or that inside a ZeroRedundancyOptimizer."""
+    kind = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    return optimizer.optim if isinstance(optimizer, kind) else optimizer
+
+
+def copy_settings(groups: list[Any], into: list[Any]) -> None:
+    for group, other in zip(groups, into, strict=True):
+        other.update({k: v for k, v in group.items() if k not in ("params", "param_names")})
 
 
 def of_optimizer(optimizer: Any, names: Mapping[int, str]) -> tuple[str, list[str | None]]:

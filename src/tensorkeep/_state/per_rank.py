@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import importlib.util
 import random
-import re
 import sys
 from typing import Any, Generic, Literal, TypeVar
 
@@ -136,11 +135,11 @@ def is_per_rank(node: Any) -> bool:
     return isinstance(node, (PerRank, RandomState))
 
 
-_GLOBALS = _Globals()
+GLOBALS = _Globals()
 
 
 def value_of(node: Any) -> Any:
-    return node.value if isinstance(node, PerRank) else _GLOBALS
+    return node.value if isinstance(node, PerRank) else GLOBALS
 
 
 def place() -> tuple[int, int]:
@@ -149,15 +148,6 @@ def place() -> tuple[int, int]:
     if dist and dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return 0, 1
-
-
-def buffer_name(name: str, rank: int, count: int) -> str:
-    """The name of one rank's copy of a buffer that differs between ranks, as batch norm's do."""
-    return f"__rank_{rank}_of_{count}__.{name}"
-
-
-def is_buffer_name(name: str) -> bool:
-    return name.startswith("__rank_") and re.match(r"__rank_\d+_of_\d+__\.", name) is not None
 
 
 def is_saved_part(saved: Any) -> bool:

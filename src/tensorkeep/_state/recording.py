@@ -14,9 +14,11 @@ from .._core.header.skeleton import Slot
 from .._core.messages import quoted
 from .._core.tensor.nesting import record_of
 from .._core.writer.plan import WithTree
-from . import generators, identities, per_rank, type_notes
+from .._core.writer.prepared import Ranks
+from . import generators, identities, per_rank, type_notes, uniting
 from .flat import add_new
 from .nodes import (
+    THROUGH,
     Pairs,
     children,
     is_key,
@@ -30,25 +32,52 @@ from .nodes import (
     plain_member,
     state_children,
 )
+from .uniting import Members
+
+_ALONE = Ranks()
+# By an optimizer's id: its parameters on this rank, and on all.
+_Numberings = dict[int, tuple[Members, Members]]
 
 
-def taken_apart(tree: Any, step: Any = None) -> WithTree:
-    """`step` is a manager's field for the record."""
-    taker = _Taker(tree)
-    root = map_tree(tree, taker.leaf, taker.container, taker.visit, state_children)
-    return taker.finish(root, step)
+def taken_apart(tree: Any, ranks: Ranks = _ALONE, step: Any = None) -> WithTree:
+    """This rank's tensors, with the record of all ranks' trees. `step` is a manager's field."""
+    taker = _Taker(tree, ranks.size, {})
+    root, noted = taker.root, taker.notes
+    if ranks.size > 1:
+        if everyones := uniting.united_members(ranks.share(taker.members)):
+            taker = _Taker(tree, ranks.size, taker.numberings(everyones))
+        root, noted = uniting.united(ranks.share(taker.rank_tree))
+        taker.tensors.buffers = taker.buffers()
+    taker.tensors.record, taker.tensors.types = record_of(root, noted, step), noted.types
+    return taker.tensors
 
 
 class _Taker:
-    def __init__(self, tree: Any) -> None:
-        self._tree = tree
-        self._tensors = WithTree()
-        self._notes = notes.empty()
+    def __init__(self, tree: Any, ranks: int, numberings: _Numberings) -> None:
+        self._tree, self._ranks, self._numberings = tree, ranks, numberings
+        self.tensors = WithTree()
+        self.notes = notes.empty()
         self._slots: list[Slot] = []
         self._unlike_their_parameters: set[int] = set()  # such state cannot take a mesh from one
         self._objects: dict[str | None, Any] = {}  # the stateful ones, by path
-        self._own_parts: list[dict[int, Any]] = []  # each {rank: part} of the skeleton
         self._state_dict_at: list[str | None] = []  # the path of the object that was just visited
+        self.root = map_tree(tree, self.leaf, self.container, self.visit, self.children)
+        self._finish()
+
+    def _local(self, optimizer: Any) -> Any:
+        """Alone among several ranks, a ZeroRedundancyOptimizer must give the whole state itself."""
+        is_with_all = getattr(optimizer, "world_size", 1) <= self._ranks
+        return identities.local_optimizer(optimizer) if is_with_all else optimizer
+
+    def children(self, node: Any) -> Pairs | None:
+        if not is_optimizer(node):
+            return state_children(node)
+        state = (local := self._local(node)).state_dict()
+        if local is not node:  # a scheduler changes only the outer one
+            identities.copy_settings(node.param_groups, state["param_groups"])
+        if id(node) in self._numberings:
+            state = uniting.renumbered(state, *self._numberings[id(node)])
+        return [(THROUGH, state)]
 
     def visit(self, name: str, node: Any) -> bool:
         """Take notes on each node before its children. True makes it a leaf."""
@@ -56,20 +85,20 @@ class _Taker:
         if self._state_dict_at:
             path = self._state_dict_at.pop()
         elif note := self._note_of(node, path):
-            self._notes.types[path or ""] = note
+            self.notes.types[path or ""] = note
         if is_stateful(node):
             self._objects[path] = node
             self._state_dict_at.append(path)
             if is_optimizer(node):
                 self._unlike_their_parameters |= identities.unlike_their_parameters(node)
         elif isinstance(node, dict):
-            self._notes.add_versions(
+            self.notes.add_versions(
                 path, vars(node).get("_metadata") if hasattr(node, "__dict__") else None
             )
         return skeleton.is_long_list(node)
 
     def _note_of(self, node: Any, path: str | None) -> str | None:
-        if type(node) in skeleton.SCALARS:
+        if type(node) in skeleton.SCALARS or node is per_rank.GLOBALS:
             return None
         if not is_tensor(node):
             # A module or an optimizer has notes of its own, and a template.
@@ -83,11 +112,11 @@ class _Taker:
     def leaf(self, name: str, value: Any) -> Any:
         if is_key(value):
             random = sys.modules["jax"].random
-            add_new(self._tensors, name, random.key_data(value))
+            add_new(self.tensors, name, random.key_data(value))
             return Slot(name, f"key:{random.key_impl(value)}")
         if not is_tensor(value):
             return _plain_value(value, name)
-        add_new(self._tensors, name, value)
+        add_new(self.tensors, name, value)
         framework = getattr(frameworks.owner_of(value), "name", "numpy")
         self._slots.append(
             Slot(name, "scalar" if isinstance(value, np.generic) else "tensor", framework)
@@ -98,28 +127,52 @@ class _Taker:
         if not per_rank.is_per_rank(node):
             return plain_like(node, pairs)
         rank, count = per_rank.place()
-        self._own_parts.append({rank: pairs[0][1]})
-        return {per_rank.COUNT: count, per_rank.PARTS: self._own_parts[-1]}
+        return {per_rank.COUNT: count, per_rank.PARTS: {rank: pairs[0][1]}}
 
-    def finish(self, root: Any, step: Any) -> WithTree:
+    def _finish(self) -> None:
         if not self._objects and all(slot.framework == "numpy" for slot in self._slots):
             for slot in self._slots:  # a reader takes numpy for granted
                 slot.framework = None
-        names = identities.parameter_names({p: o for p, o in self._objects.items() if is_module(o)})
-        for path, value in self._objects.items():
-            if is_optimizer(value):
-                self._notes.optimizers[path or ""] = identities.of_optimizer(value, names)
-        self._tensors.record = record_of(root, self._notes, step)
-        self._tensors.types = self._notes.types
-        if self._own_parts:
-            self._tensors.own_parts = self._own_parts
-            noted = self._notes
-            # The notes on a rank's own part may differ between ranks, and there is one record.
-            for table in noted:
-                for path in [path for path in table if f".{per_rank.PARTS}." in f".{path}"]:
-                    del table[path]
-            self._tensors.record_again = lambda: record_of(root, noted, step)
-        return self._tensors
+        self._modules = {path: node for path, node in self._objects.items() if is_module(node)}
+        self._optimizers = {
+            p or "": node for p, node in self._objects.items() if is_optimizer(node)
+        }
+        names = identities.parameter_names(self._modules)
+        for path, optimizer in self._optimizers.items():
+            kind = identities.of_optimizer(identities.local_optimizer(optimizer), names)[0]
+            paths = identities.of_optimizer(self._local(optimizer), names)[1]
+            if id(optimizer) in self._numberings:
+                paths = [at for group in self._numberings[id(optimizer)][1] for at, _ in group]
+            self.notes.optimizers[path] = kind, paths
+
+    def members(self) -> dict[str, Members]:
+        found: dict[str, Members] = {}
+        for path, optimizer in self._optimizers.items():
+            paths, found[path] = iter(self.notes.optimizers[path][1]), []
+            for group in self._local(optimizer).param_groups:
+                names = group.get("param_names") or [None] * len(group["params"])
+                found[path].append([(next(paths), name) for name in names])
+        return found
+
+    def numberings(self, everyones: dict[str, Members]) -> _Numberings:
+        ours = self.members()
+        paths = ours.keys() & everyones.keys()
+        return {id(self._optimizers[path]): (ours[path], everyones[path]) for path in paths}
+
+    def rank_tree(self) -> uniting.RankTree:
+        objects = {p: is_module(node) or is_optimizer(node) for p, node in self._objects.items()}
+        return uniting.RankTree(self.root, self.notes, objects)
+
+    def buffers(self) -> list[str]:
+        live = [buffer for module in self._modules.values() for buffer in module.buffers()]
+        if not live or not (owner := frameworks.owner_of(live[0])):
+            return []
+        known = set(map(owner.identity, live))
+        return [
+            name
+            for name, value in self.tensors.items()
+            if frameworks.owner_of(value) is owner and owner.identity(value) in known
+        ]
 
 
 def as_dtype(value: Any) -> np.dtype[Any] | skeleton.DTypeName | None:

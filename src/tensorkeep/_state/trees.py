@@ -17,7 +17,7 @@ from .._core.tensor.transfer import Progress
 from .._core.writer.options import Destination, SaveKeywords, SaveOptions
 from .._core.writer.save import save_made
 from .._core.writer.writing import SaveResult
-from . import generators, per_rank
+from . import generators
 from .flat import unflatten
 from .nodes import is_key
 from .recording import taken_apart
@@ -66,7 +66,7 @@ def save_tree(tree: Any, dest: Destination, **save_options: Unpack[SaveKeywords]
     >>> list(tk.open("run.safetensors"))
     ['layers.0.w']
     """
-    return save_made(lambda: taken_apart(tree), dest, SaveOptions(**save_options))
+    return save_made(lambda ranks: taken_apart(tree, ranks), dest, SaveOptions.of(save_options))
 
 
 @public
@@ -122,7 +122,7 @@ def load_tree(
         return as_slot_says(slot, value)
 
     tree = with_tensors(shape, tensor, options_of(checkpoint).framework == "torch")
-    if odd := [name for name in unplaced if not per_rank.is_buffer_name(name)]:
+    if odd := [name for name in unplaced if not skeleton.is_rank_copy(name)]:
         raise skeleton.disagreement(f"has no place for the tensor {quoted(odd[0])}")
     return tree
 

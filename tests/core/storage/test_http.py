@@ -162,7 +162,7 @@ def test_secrets_reach_the_server_and_no_message(web, tmp_path, capsys):
 def test_a_server_without_ranges_is_named_and_a_cache_serves_it(web, tmp_path):
     web.serves_ranges, web.files["m"] = False, tk.dumps(LAYERS)
     with pytest.raises(tk.UnsupportedError, match="simplecache::"):
-        tk.load(f"{web.url}/m")
+        tk.load(tk.open(f"{web.url}/m"))
     options = {"simplecache": {"cache_storage": str(tmp_path)}}
     assert_same(tk.load(f"simplecache::{web.url}/m", storage_options=options), LAYERS)
 

@@ -20,7 +20,7 @@ from tensorkeep._core.tensor.table import Table
 from tensorkeep._core.tensor.transfer import Meter, Target, transfer
 from tensorkeep._core.tensor.transfer.jobs import Cutter
 from tensorkeep._core.tensor.transfer.pieces import Pages
-from tensorkeep._core.tensor.transfer.running import _Transfer
+from tensorkeep._core.tensor.transfer.running import Transfer
 from tensorkeep._core.writer.intake import take_in
 
 ARRAYS = {
@@ -324,7 +324,7 @@ def test_checksums_of_packed_dtypes_are_of_the_packed_bytes(tmp_path):
 
 
 def test_an_interrupt_between_jobs_frees_the_parts_that_wait_for_their_turn(monkeypatch):
-    start = _Transfer._start
+    start = Transfer._start
 
     def interrupted(self, job, in_caller):
         if threading.current_thread() is threading.main_thread():
@@ -333,6 +333,6 @@ def test_an_interrupt_between_jobs_frees_the_parts_that_wait_for_their_turn(monk
         time.sleep(0.01)
         return start(self, job, in_caller)
 
-    monkeypatch.setattr(_Transfer, "_start", interrupted)
+    monkeypatch.setattr(Transfer, "_start", interrupted)
     with capped(2), pytest.raises(KeyboardInterrupt):
         transfer(take_in({"w": ARRAYS["t7"]}), Recording(), hashed=True)

@@ -4,14 +4,20 @@ import os
 import random
 import signal
 import sys
+import time
+from collections import OrderedDict
+from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed._shard import sharded_tensor
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor import init_device_mesh as make_mesh
@@ -47,6 +53,17 @@ def distributed(tensors, mesh):
     return result | {"plain": tensors["plain"], "tied": result["few"].detach()}
 
 
+class Holder:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
 def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
@@ -79,14 +96,15 @@ def save_and_load(folder, rank, mesh):
         return {"progress": progress}
 
     bad = ours | {"bad": 1} if rank == 2 else ours
-    partial = DTensor.from_local(torch.ones(2), mesh, [Partial()])
+    summed = DTensor.from_local(torch.ones(2), mesh, [Partial()])
     for tensors, options, message in [
         *[(ours, fail_on(which), "disk is full") for which in range(3)],
         (bad, {}, "'bad' is a int"),
         (ours | {"rng": torch.tensor(rank)}, {}, "differ in 'rng'"),
-        (ours | {f"own{rank}": torch.ones(1)}, {}, "differ in the names"),
+        (ours | {f"own{rank % 2}": torch.tensor(rank)}, {}, "different values.*'own0'"),
+        (ours | {f"own{rank % 2}": torch.ones(rank)}, {}, "shape of tensor 'own0'"),
         (ours, {"metadata": {"rank": str(rank)}}, "metadata"),
-        ({"p": partial}, {}, "Partial|P\\(sum\\)"),
+        ({"p": summed}, {}, "Partial|P\\(sum\\)"),
     ]:
         with pytest.raises(Exception, match=message):
             tk.save(tensors, folder / "many", max_shard_size=100, group=group, **options)
@@ -94,8 +112,9 @@ def save_and_load(folder, rank, mesh):
         assert contents(folder / "many") == before
     with pytest.raises(Exception, match="shards need a folder"):
         tk.save(ours, folder / "one", max_shard_size=100, group=group)
-    with pytest.raises(ValueError, match="plain values"):
-        tk.save_tree({"w": ours["rows"], "seed": rank}, folder / "tree", group=group)
+    for odd in (rank, {rank: 1}, [0] * rank, Holder({rank: torch.ones(1)})):
+        with pytest.raises(ValueError, match="plain values at 'odd"):
+            tk.save_tree({"w": ours["rows"], "odd": odd}, folder / "tree", group=group)
     with pytest.raises(TypeError, match="group="):
         tk.save(ours, folder / "no group")
 
@@ -107,6 +126,18 @@ def save_and_load(folder, rank, mesh):
     dcp.save(ours, storage_writer=writer)
     if not rank:
         torch.save({"w": ours["rows"]}, folder / "piece.pt")
+    rows = whole["rows"].chunk(3)[rank].clone()
+    shard = sharded_tensor.Shard.from_tensor_and_offsets(rows, [3 * rank, 0], rank)
+    old_kind = sharded_tensor.init_from_local_shards([shard], 7, 5)
+    save_as_verl(ours | {"rows": old_kind}, folder / "verl")
+
+
+def save_as_verl(state, folder):
+    folder.mkdir(exist_ok=True)
+    end = f"world_size_{dist.get_world_size()}_rank_{dist.get_rank()}.pt"
+    torch.save(state, folder / f"model_{end}")
+    torch.save({"state": {}}, folder / f"optim_{end}")
+    torch.save({"lr_scheduler": {"last_epoch": 5}}, folder / f"extra_state_{end}")
 
 
 def option_pairs(folder, rank, mesh):
@@ -154,6 +185,11 @@ def disagreements(folder, rank, mesh):
         tk.save_tree(ones, out, group=group, **({"checksum": True} if rank else {}))
     assert not list(folder.glob("out*")) and not list(folder.glob(".tensorkeep*"))
     dist.barrier()
+    impatient = dist.new_group(timeout=timedelta(seconds=2))
+    slow = tk.Lazy("f4", (), lambda: time.sleep(4 * rank) or np.float32(1))
+    tk.save({"w": slow}, folder / "slow", group=impatient)
+    with mock.patch("os.lstat", side_effect=AssertionError) if rank else nullcontext():
+        tk.save(ones, folder / "new", group=group, max_shard_size=16)  # NFS would remember a look
     os.chdir(folder)
     tk.save(ones, [out, "./out"][rank], group=group)
 
@@ -174,6 +210,8 @@ def two_axes(folder, rank, _):
     tensors = {str(i): distribute_tensor(whole, mesh, own) for i, own in enumerate(placements)}
     tk.save(tensors, folder / "m", group=dist.group.WORLD)
     assert all(np.array_equal(array, whole) for array in tk.load(folder / "m").values())
+    save_as_verl(tensors, folder / "strided")
+    save_as_verl({name: tensors[name] for name in "012"}, folder / "verl")
     target = {name: value * 0 for name, value in tensors.items()}
     tk.load_into(target, folder / "m")
     assert all(torch.equal(target[n].to_local(), tensors[n].to_local()) for n in tensors)
@@ -217,6 +255,84 @@ def fsdp(folder, rank, mesh):
     state["step"] += 2
     tk.save_tree(state, folder / ("run" if state["step"] == 2 else "end"), **options)
     tk.save(model.state_dict(), folder / "model", **options)
+    save_as_verl(model.state_dict(), folder / f"verl{dist.get_world_size()}")
+
+
+def layers(names="0123"):
+    made = {}
+    for name in names:
+        torch.manual_seed(int(name))
+        made[name] = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+    return torch.nn.Sequential(OrderedDict(made))
+
+
+def in_groups(model):
+    named = list(model.named_parameters())
+    ends = {"weight": 0.1, "bias": 0.0}
+    return [
+        {"params": [p for n, p in named if n.endswith(end)], "weight_decay": decay}
+        for end, decay in ends.items()
+    ]
+
+
+def laid_out(kind, mesh=None):
+    """A fresh state. Pipeline stages split the layers, and with four ranks each has two."""
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model, make = layers(), torch.optim.AdamW
+    if kind in ("ddp", "zero"):
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    if kind == "zero":
+        make = partial(ZeroRedundancyOptimizer, optimizer_class=make)
+    if kind == "stages":
+        grid = make_mesh("cpu", (2, mesh.size() // 2), mesh_dim_names=("stage", "data"))
+        model, mesh = layers(["01", "23"][grid.get_coordinate()[0]]), grid["data"]
+    if kind == "fsdp" or (kind == "stages" and mesh.size() > 1):
+        fully_shard(model, mesh=mesh)
+    optimizer = make(in_groups(model), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+
+def layouts(folder, rank, mesh):
+    """Each resumes bit for bit, with batches that differ between ranks."""
+
+    def advance(state, steps):
+        for step in steps:
+            torch.manual_seed(10 * step + rank)
+            state["model"].zero_grad()
+            state["model"](torch.randn(5, 4)).pow(3).sum().backward()
+            state["optimizer"].step()
+            state["scheduler"].step()
+
+    def local(state):
+        return [
+            getattr(t, "_local_tensor", t).clone() for t in state["model"].state_dict().values()
+        ]
+
+    def manager(name):
+        return tk.CheckpointManager(folder / name, group=dist.group.WORLD, max_shard_size=200)
+
+    for kind in ("ddp", "zero", "fsdp", "stages") if mesh.size() == 2 else ["stages"]:
+        whole, resumed = laid_out(kind, mesh), laid_out(kind, mesh)
+        advance(whole, [1, 2])
+        with manager(kind) as run:
+            run.save(2, whole)
+            run.load_into(resumed)
+        assert all(map(torch.equal, local(whole), local(resumed)))
+        advance(whole, [3, 4])
+        advance(resumed, [3, 4])
+        assert all(map(torch.equal, local(whole), local(resumed)))
+        for other in ("zero", "fsdp", "stages"):
+            with manager(kind) as run, manager(f"{kind}-as-{other}") as again:
+                run.load_into(state := laid_out(other, mesh))
+                again.save(2, state)
+    with pytest.raises(ValueError, match="cannot be put together"):
+        tk.save_tree(
+            {"m": (own := layers(str(rank))), "o": torch.optim.SGD(in_groups(own)[: 1 + rank % 2])},
+            folder / "x",
+            group=dist.group.WORLD,
+        )
 
 
 def managed(folder, rank, mesh):

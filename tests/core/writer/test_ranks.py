@@ -60,6 +60,34 @@ def test_two_ranks_take_every_pair_of_options_and_all_raise_if_they_disagree(
 
 def test_a_mesh_of_two_axes(torch, tmp_path):
     launch("two_axes", 4, tmp_path)
+    assert_same(tk.load(tmp_path / "verl"), dict.fromkeys("012", torch.arange(120.0).view(8, 15)))
+    with pytest.raises(tk.UnsupportedError, match="'3' has a layout that cannot be read"):
+        tk.open(tmp_path / "strided")
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_batch_norm_zero_and_stages_resume_exactly_and_load_on_other_layouts(
+    torch, worker, tmp_path, ranks
+):
+    launch("layouts", ranks, tmp_path)
+
+    def alone(name):
+        manager = tk.CheckpointManager(tmp_path / name)
+        manager.load_into(state := worker["laid_out"]("plain"))
+        assert tk.verify(manager.path(2)).ok and len(state["optimizer"].state) == 16
+        assert tk.load_tree(tk.open(manager.path(2)).cast("float64")).keys() == state.keys()
+        assert state["optimizer"].param_groups[1]["lr"] == 0.0025
+        parameters = dict(state["model"].named_parameters())
+        moments = {n: state["optimizer"].state[p] for n, p in parameters.items()}
+        return tk.flatten({"weights": parameters, "moments": moments})
+
+    for name in [path.name for path in tmp_path.glob("*-as-*")]:
+        assert tk.diff(alone(name), alone(name.partition("-")[0])).equal
+    if ranks == 2:
+        assert tk.diff(alone("zero"), alone("ddp")).equal
+        stored = tk.open(tmp_path / "ddp" / "step-00000002")
+        assert "__rank_1_of_2__.model.module.0.1.running_mean" in stored
+        assert not [name for name in stored if name.startswith("__") and "batches" in name]
 
 
 def test_no_rank_holds_much_more_than_its_pieces(torch, tmp_path):
@@ -73,6 +101,8 @@ def test_fsdp2_is_saved_on_three_ranks_and_resumed_on_two(torch, transformers, w
     launch("fsdp", 2, tmp_path)
     assert tk.diff(tmp_path / "run", tmp_path / "again").equal
     assert tk.load_tree(tmp_path / "end", root="step") == 4
+    assert tk.diff(tmp_path / "verl3", tk.open(tmp_path / "run", root="model")).equal
+    assert tk.open(tmp_path / "verl3").aliases
     model = worker["llama"]()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     tk.load_into({"model": model, "optimizer": optimizer, "step": 0}, tmp_path / "run")
@@ -105,6 +135,23 @@ def test_both_kinds_of_torchs_checkpoint_open_as_whole_tensors(saved, whole, mod
     assert tk.open(saved / "ranks").metadata == {"format": "pt"}
 
 
+def test_a_torch_save_of_each_rank_opens_as_whole_tensors(saved, whole, mode):
+    checkpoint = pickle.loads(pickle.dumps(tk.open(saved / "verl", mode=mode)))
+    assert_same(tk.loads(tk.dumps(checkpoint)), whole)
+    assert_same(checkpoint.sliced("large")[::-7, 800:900], whole["large"].numpy()[::-7, 800:900])
+
+
+def test_a_rank_from_another_step_is_an_error(saved, torch, tmp_path):
+    shutil.copytree(saved / "verl", folder := tmp_path / "verl")
+    file = folder / "model_world_size_3_rank_1.pt"
+    file.write_bytes(file.read_bytes().replace(*[bytes(torch.ones(3).numpy() * n) for n in (1, 2)]))
+    with pytest.raises(tk.FormatError, match=r"'plain'.*another step"):
+        tk.open(folder, verify=False)
+    torch.save({"lr_scheduler": {"last_epoch": 6}}, folder / "extra_state_world_size_3_rank_2.pt")
+    with pytest.raises(tk.FormatError, match=r"rank_2\.pt' is from another step"):
+        tk.open(folder)
+
+
 def test_they_consolidate_without_torch(saved, whole, tmp_path):
     code = """
         import sys; sys.modules["torch"] = None
@@ -114,12 +161,15 @@ def test_they_consolidate_without_torch(saved, whole, tmp_path):
     assert "'step'" in run_python(code, saved / "distcp", tmp_path / "all")
     run_python(code, saved / "distcp", tmp_path / "model", "--root", "model")
     assert_same(tk.load(tmp_path / "model"), whole)
+    run_python(code, saved / "verl", tmp_path / "verl")
+    assert_same(tk.load(tmp_path / "verl"), whole)
 
 
 @pytest.mark.parametrize(
     ("kind", "lost", "message"),
     [
         ("distcp", "__2_0.distcp", r"lacks '__2_0\.distcp'"),
+        ("verl", "model_world_size_3_rank_2.pt", "lacks the file of rank 2"),
         ("distcp", ".metadata", r"no \.metadata"),
         ("ranks", "shard-00001-model-00001-of-00001.safetensors", "shard-00001-"),
         ("ranks", "shard-00002-model-00001-of-00001.safetensors", "shard-00002-"),

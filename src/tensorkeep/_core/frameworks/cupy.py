@@ -1,4 +1,8 @@
-"""cupy."""
+"""cupy.
+
+Each copy first waits for its whole device. A caller's stream cannot be borrowed: the per-thread one
+is another stream on a worker's thread, and leaving `with stream` undoes the caller's `use()`.
+"""
 
 from __future__ import annotations
 
@@ -26,31 +30,23 @@ def _integers(value: Any) -> Any:
     return value.view(f"u{value.itemsize}")
 
 
-def _stream_of(value: Any) -> Any:
-    with value.device:
-        return cupy.cuda.get_current_stream()
-
-
 class _Download(Tensor):
     needs = CALLERS_MEMORY
 
-    def __init__(self, value: Any, element: dtypes.DType, stream: Any = None) -> None:
+    def __init__(self, value: Any, element: dtypes.DType) -> None:
         self.spec = Spec(element, value.shape)
         self._value = value
-        self._stream = stream or _stream_of(value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Download, (self._value, self.spec.element)
 
     def reindex(self, how: Reindex) -> Tensor:
-        return _Download(how.apply(self._value), self.spec.element, self._stream)
+        return _Download(how.apply(self._value), self.spec.element)
 
     def read_into(self, out: Array) -> None:
         if out.size:
-            with self._value.device, self._stream:
+            with (device := self._value.device):
+                device.synchronize()
                 host = np.ndarray(out.shape, f"u{out.itemsize}", _pinned(out.nbytes))
                 _integers(self._value).copy(order="C").get(out=host)
-                self._stream.synchronize()
+                device.synchronize()
             copy_into(out, host)
 
     def footprint(self) -> Footprint:
@@ -64,12 +60,12 @@ class _Download(Tensor):
 class _Upload(Upload):
     def __init__(self, value: Any) -> None:
         self._value = _integers(value)
-        self._stream = _stream_of(value)
 
     def write(self, skip: int, data: Array) -> None:
         value, size = self._value, self._value.itemsize
         source = data.view(value.dtype)
-        with value.device, self._stream:
+        with (device := value.device):
+            device.synchronize()
             for box in boxes_between(value.shape, skip // size, (skip + data.size) // size):
                 part = value[Reindex.box(box).slices()]
                 host, source = source[: part.size].reshape(part.shape), source[part.size :]
@@ -77,7 +73,7 @@ class _Upload(Upload):
                     part.set(host)
                 else:
                     part[...] = cupy.asarray(host)
-            self._stream.synchronize()
+            device.synchronize()
 
 
 class Cupy(Framework):

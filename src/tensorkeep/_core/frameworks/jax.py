@@ -46,9 +46,11 @@ class _Download(Tensor):
 
     def read_into(self, out: Array) -> None:
         if out.size:
-            part = self._value[self._region.slices()]
-            # The host's copy lives as long as the array that it was taken from.
-            host = np.asarray(part.copy() if part is self._value else part)
+            # Under a caller's mesh, jax refuses an array that lies on just one of its devices.
+            with jax.set_mesh(None):
+                part = self._value[self._region.slices()]
+                # The host's copy lives as long as the array that it was taken from.
+                host = np.asarray(part.copy() if part is self._value else part)
             copy_into(out, host.transpose(self._region.axes))
 
 

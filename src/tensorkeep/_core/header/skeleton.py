@@ -5,6 +5,7 @@ The containers are dicts, lists, tuples, deques and Namespaces. `tree_record` st
 
 from __future__ import annotations
 
+import re
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -67,6 +68,15 @@ def join(path: str | None, key: object) -> str:
 
 def name_at(path: str | None) -> str:
     return "tensor" if path is None else path
+
+
+def rank_copy(name: str, rank: int, count: int) -> str:
+    """The name of one rank's copy of a buffer that differs between ranks. It has no slot."""
+    return f"__rank_{rank}_of_{count}__.{name}"
+
+
+def is_rank_copy(name: str) -> bool:
+    return name.startswith("__rank_") and re.match(r"__rank_\d+_of_\d+__\.", name) is not None
 
 
 def children(node: Any) -> Children:

@@ -36,9 +36,13 @@ _OFFSETS = "DCP_SHARDING_INFO"
 _COPY_ALL = "Copy the files of every rank, from every host, into the folder."
 
 
+def lacking(label: str, what: str) -> FormatError:
+    return FormatError(f"{label} lacks {what}, one rank's part. {_COPY_ALL}")
+
+
 def read(folder: Location, names: list[str], options: OpenOptions) -> Contents:
     def missing(name: str) -> FormatError:
-        return FormatError(f"{folder.label} lacks {quoted(name)}, one rank's part. {_COPY_ALL}")
+        return lacking(folder.label, quoted(name))
 
     def open_all(files: list[str]) -> dict[str, Source]:
         sources = shards.open_each(folder, files, options, lambda source, _: source, missing)
@@ -58,7 +62,7 @@ def read(folder: Location, names: list[str], options: OpenOptions) -> Contents:
     return contents
 
 
-def _whole(name: str, spec: Spec, tiles: list[Tile], label: str) -> Tensor:
+def whole_of(name: str, spec: Spec, tiles: list[Tile], label: str) -> Tensor:
     problem = distributed_layout.tiling_problem(
         spec.shape, [(at, tensor.shape) for at, tensor in tiles]
     )
@@ -117,7 +121,7 @@ def _of_rank_files(*arguments: Any) -> Contents:
         shape: Shape = tuple(map(max, zip(*ends, strict=True)))
         if problem := shape_problem(shape, element):
             raise FormatError(f"{label}: tensor {quoted(name)} {problem}. Save it again.")
-        tensors[name] = _whole(name, Spec(element, shape), boxes, label)
+        tensors[name] = whole_of(name, Spec(element, shape), boxes, label)
     origin = Origin(_of_rank_files, (label,), parts)
     return Contents(Table.of_tensors(tensors), metadata, origin).reading(*parts)
 
@@ -217,7 +221,7 @@ def of_distcp(
                     for at, shape in listed_as.boxes
                     if 0 not in shape
                 ]
-                tensor = _whole(name, listed_as.spec, tiles, label)
+                tensor = whole_of(name, listed_as.spec, tiles, label)
             leaves[name], named = skeleton.Slot(name), {name: Entry(tensor, name)}
         if clash := named.keys() & entries.keys():
             raise FormatError(f"{label} holds two tensors with the name {listed(clash)}.")

@@ -33,7 +33,12 @@ _STEMS_WITH_VARIANTS = ("model", "pytorch_model", "diffusion_pytorch_model", "ad
 _INDEX = re.compile(r"(.+)(\.\w+)\.index(\.[^.]+)?\.json", re.IGNORECASE)
 _NEVER_WEIGHTS = (".json", ".txt", ".md", ".py", ".yaml", ".yml", ".distcp", ".zip", ".keras")
 _MOST_SNIFFED = 64
+_PART = re.compile(r"consolidated\.\d+\.\w+|.*(rank_?|-mp)\d+\D*")
 _ZERO_FILE = re.compile(r".*zero_pp_rank_\d+_mp_rank_\d+_(model|optim)_states\.pt")
+RANK_SAVE = re.compile(
+    r"(?P<stem>.*?)(world_size_(?P<world>[1-9]\d{0,8})_)?rank_?(?P<rank>\d{1,9})\.(pt|pth|bin)"
+)
+PARTS_ADVICE = "Join them with tensorkeep.unpartition(*paths, axes=...), since none is the model."
 _INTERRUPTED = "A save to it was killed before it finished, or is still running"
 
 
@@ -56,6 +61,30 @@ def is_index(name: str) -> bool:
     return _INDEX.fullmatch(name) is not None
 
 
+def is_deepspeed_run(names: list[str]) -> bool:
+    """Whether it has `latest`, which names a step's subfolder, and no model of its own."""
+    known = tuple(extension for format in FORMATS for extension in format.extensions)
+    files = [name for name in names if name.endswith(known) and not _SIDE_FILE.fullmatch(name)]
+    return "latest" in names and not files
+
+
+def is_deepspeed_step(names: list[str]) -> bool:
+    return any(map(_ZERO_FILE.fullmatch, names)) and not _usual(list(map(_parsed, names)), None)
+
+
+def rank_saves(names: list[str]) -> list[str]:
+    """The model's `torch.save` of each rank, if the folder has no other weights."""
+    known = tuple(extension for format in FORMATS for extension in format.extensions)
+    others = ("optim", "extra_state")
+    files = [n for n in names if n.endswith(known) and not n.startswith(others)]
+    found = [RANK_SAVE.fullmatch(name) for name in files if not _SIDE_FILE.fullmatch(name)]
+    matches = [match for match in found if match]
+    kinds = {match.group("stem", "world") for match in matches}
+    if len(matches) < len(found) or len(kinds) != 1:
+        return []
+    return [match.string for match in matches] if matches[1:] or matches[0]["world"] else []
+
+
 def pick(folder: Location, everything: list[str], options: OpenOptions) -> str | None:
     """The checkpoint's file or index among the folder's sorted names. None if it is distributed."""
     names = [name for name in everything if name[0] != "." and not RANK_FILE.fullmatch(name)]
@@ -68,12 +97,10 @@ def pick(folder: Location, everything: list[str], options: OpenOptions) -> str |
             return None
         if not options.stem:
             found = []
-    if not options.stem and any(_ZERO_FILE.fullmatch(file.name) for file in found):
-        raise FormatError(f"{folder.label} {sniff.DEEPSPEED}")
     found = found or _by_content(folder, _asked_for(files, options), options)
     if not found:
         raise _nothing(folder, everything, [file.name for file in checkpoints], options)
-    name = _usual(found, options) or _only_one(folder, found, everything, options)
+    name = _usual(found, options.variant) or _only_one(folder, found, everything, options)
     return _unrivalled(folder, name, found, everything)
 
 
@@ -82,9 +109,9 @@ def _are_all_beside_pieces(files: list[_File], everything: list[str]) -> bool:
     return all(has_pieces and file.name in BESIDE_PIECES for file in files)
 
 
-def _usual(files: list[_File], options: OpenOptions) -> str | None:
+def _usual(files: list[_File], variant: str | None) -> str | None:
     """model.safetensors or its index, in whatever case of letters."""
-    usual = index.Naming("model", options.variant)
+    usual = index.Naming("model", variant)
     for name in (usual.single, usual.index):
         if names := [file.name for file in files if file.name.lower() == name.lower()]:
             return name if name in names else names[0]
@@ -102,6 +129,9 @@ def _only_one(
             f"{folder.label} holds the shards {listed(orphans, 3)} but no index, which alone says "
             "what belongs together. Download the .index.json file too, or open one shard by name."
         )
+    if len(found) > 1 and all(_PART.fullmatch(file.name) for file in found):
+        names = listed(file.name for file in found)
+        raise FormatError(f"{folder.label} holds the ranks' parts {names}. {PARTS_ADVICE}")
     if len(found) > 1:
         raise FormatError(
             f"{folder.label} holds several checkpoints: {listed(file.name for file in found)}. "
@@ -238,7 +268,7 @@ def _nothing(
             "or use tensorkeep.CheckpointManager"
         )
     elif "zero_to_fp32.py" in everything:
-        message = f"This folder {sniff.DEEPSPEED[:-1]}"
+        message = f"This is a DeepSpeed run with no file `latest`. Open a step, of {listed(parts)}"
     elif "model_index.json" in everything:
         message = (
             "This is a diffusers pipeline, with a checkpoint for each component. Open the folder "

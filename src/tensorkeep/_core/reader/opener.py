@@ -440,6 +440,8 @@ def _read_folder(location: Location, names: list[str], options: OpenOptions) -> 
 
     index.Naming.checked(options.stem, options.variant)
     folder.check_not_unpacked(location, names)
+    if trainers := _read_trainers_folder(location, names, options):
+        return trainers
     name = folder.pick(location, names, options)
     if name is None:
         from . import distributed
@@ -463,6 +465,30 @@ def _read_folder(location: Location, names: list[str], options: OpenOptions) -> 
             "values, open it by name."
         )
     return contents
+
+
+def _read_trainers_folder(
+    location: Location, names: list[str], options: OpenOptions
+) -> Contents | None:
+    """None unless the weights are in a PyTorch file for each rank."""
+    from . import folder
+
+    if options.stem or options.variant or options.format not in (None, "pytorch"):
+        return None
+    if files := folder.rank_saves(names):
+        from . import rank_files
+
+        return rank_files.read(location, files, names, options)
+    if not (folder.is_deepspeed_run(names) or folder.is_deepspeed_step(names)):
+        return None
+    from . import deepspeed
+
+    if not folder.is_deepspeed_step(names):
+        step = deepspeed.latest_step(location)
+        if step is None or not folder.is_deepspeed_step(names := sorted(step.names())):
+            return None
+        location = step
+    return deepspeed.read(location, names, options)
 
 
 def _read_file(source: Source, file: Location, options: OpenOptions) -> Contents | None:

@@ -20,7 +20,7 @@ UNPACKED = (
 )
 DEEPSPEED = (
     "is part of a DeepSpeed ZeRO checkpoint, whose weights lie in flat pieces in each rank's "
-    "optimizer states. Run the zero_to_fp32.py that DeepSpeed saved with it, and open the result."
+    "optimizer states. Open the folder that has the files of every rank."
 )
 
 # Its protocol, or how protocols 0 and 1 begin a dict, a list or an object.

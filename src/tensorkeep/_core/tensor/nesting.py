@@ -80,10 +80,10 @@ def values_agree(a: Any, b: Any) -> bool:
 
 def fitted(trees: Sequence[SourceTree], names: Collection[str]) -> Nesting | None:
     """One tree for the tensors `names`."""
-    from ..header import leaves
+    from ..header import leaves, skeleton
 
     kept, unrecorded, has_moved = _kept_leaves(trees, names)
-    added = [name for name in names if name not in kept]
+    added = [name for name in names if name not in kept and not skeleton.is_rank_copy(name)]
     has_changed = has_moved or bool(added) or len(trees) > 1
     recorded = [leaf for leaf in kept.values() if leaf.name not in unrecorded]
     first = trees[0].nesting

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ..header.dtypes import Shape
 from ..messages import listed, quoted
 from ..tensor.base import Reindex, Tensor, readable
 from ..tensor.derived import Guarded, Tiled
 from ..tensor.table import Entry, Table, entry_of
-from .choice import Choice, changed, chosen
+from .choice import Choice, changed, choose, chosen, compiled
 
 
 def _axis(axis: int, tensor: Tensor, name: str) -> int:
@@ -58,13 +59,26 @@ def split(table: Table, name: str, into: list[str] | dict[str, int], axis: int) 
     return table.replace({name: pieces})
 
 
-def partition(
-    table: Table, rank: int, world: int, rules: Sequence[tuple[re.Pattern[str], int | None]]
-) -> Table:
+Rules = list[tuple[re.Pattern[str], int | None]]
+
+
+def rules_of(table: Table, axes: Mapping[Any, int | None], strict: bool) -> Rules:
+    if not isinstance(axes, Mapping):
+        raise TypeError(f"axes is a dict from patterns to axes, not {quoted(axes)}.")
+    rules = [(compiled(pattern), axis) for pattern, axis in axes.items()]
+    for pattern, _ in rules:
+        choose(table, pattern, strict)
+    return rules
+
+
+def axis_for(name: str, rules: Rules) -> int | None:
+    return next((axis for pattern, axis in rules if pattern.search(name)), None)
+
+
+def partition(table: Table, rank: int, world: int, rules: Rules) -> Table:
     parts = {}
     for name in table:
-        axis = next((axis for pattern, axis in rules if pattern.search(name)), None)
-        if axis is not None:
+        if (axis := axis_for(name, rules)) is not None:
             tensor = readable(table[name].tensor)
             axis = _axis(axis, tensor, name)
             size = -(-tensor.shape[axis] // world)
@@ -77,16 +91,18 @@ def partition(
 def concat(table: Table, names: Sequence[str], into: str, axis: int) -> Table:
     if not names:
         raise ValueError(f"concat needs at least one tensor to make {quoted(into)} from.")
-    parts = [readable(entry_of(table, name).tensor) for name in names]
-    axis = _axis(axis, parts[0], names[0])
-    if (
-        len({(p.spec.element, len(p.shape), p.shape[:axis], p.shape[axis + 1 :]) for p in parts})
-        > 1
-    ):
-        found = listed(f"{name}: {part.spec}" for name, part in zip(names, parts, strict=True))
+    whole = joined([(name, entry_of(table, name).tensor) for name in names], axis)
+    entry = Entry(whole, "+".join(dict.fromkeys(table[name].source_name for name in names)))
+    return table.replace({name: [(into, entry)] if name == names[0] else [] for name in names})
+
+
+def joined(named: Sequence[tuple[str, Tensor]], axis: int) -> Tensor:
+    parts = [readable(tensor) for _, tensor in named]
+    axis = _axis(axis, parts[0], named[0][0])
+    others = {(p.spec.element, len(p.shape), p.shape[:axis], p.shape[axis + 1 :]) for p in parts}
+    if len(others) > 1:
+        found = listed(f"{name}: {part.spec}" for name, part in named)
         raise ValueError(
             f"To be joined, tensors must agree in dtype and on every axis but {axis}: {found}."
         )
-    source_name = "+".join(dict.fromkeys(table[name].source_name for name in names))
-    joined = Entry(Tiled.joining(parts, axis), source_name)
-    return table.replace({name: [(into, joined)] if name == names[0] else [] for name in names})
+    return Tiled.joining(parts, axis)

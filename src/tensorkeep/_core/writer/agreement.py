@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..concurrency import USER_CODE
 from ..messages import listed
@@ -13,36 +13,28 @@ from ..tensor.checksum import sha256
 from .emitting import digests
 from .options import SaveOptions
 from .plan import FilePlan
+from .prepared import Ranks
 
 # What must be the same on every rank: of each tensor, and of all the rest.
 Summary = tuple[dict[str, Any], str]
 
 
-class _Destination(NamedTuple):
-    label: str
-    resolved: str  # a local path without its links, or else the label
-    naming: tuple[Any, ...]
-
-
-def destination_of(target: Location, options: SaveOptions) -> _Destination:
+def check_destinations(group: Ranks, target: Location, options: SaveOptions) -> None:
     naming = options.max_shard_size is None, options.stem or "model", options.variant
-    return _Destination(target.label, resolved(target), naming)
-
-
-def check_destinations(destinations: list[_Destination]) -> None:
-    first = destinations[0]
-    for rank, destination in enumerate(destinations):
-        is_alike = destination.resolved == first.resolved or destination.label == first.label
-        if not is_alike or destination.naming != first.naming:
-            what = (
-                f"{first.label} and {destination.label}"
-                if not is_alike
-                else "stem, variant or shards"
-            )
-            raise ValueError(
-                f"Ranks 0 and {rank} differ in their destinations ({what}), and a group saves one "
-                "checkpoint. Pass the same on every rank, or leave out group= to save one each."
-            )
+    labels, namings = zip(*group.share(lambda: (target.label, naming)), strict=True)
+    # Only if it must: on NFS, a host that looks for a new folder remembers that it was absent.
+    places = group.share(lambda: resolved(target)) if len(set(labels)) > 1 else labels
+    for rank in range(group.size):
+        if places[rank] != places[0] and labels[rank] != labels[0]:
+            what = f"{labels[0]} and {labels[rank]}"
+        elif namings[rank] != namings[0]:
+            what = "stem, variant or shards"
+        else:
+            continue
+        raise ValueError(
+            f"Ranks 0 and {rank} differ in their destinations ({what}), and a group saves one "
+            "checkpoint. Pass the same on every rank, or leave out group= to save one each."
+        )
 
 
 def function_rows(file: FilePlan) -> list[int]:
@@ -71,12 +63,13 @@ def check_tensors(summaries: list[Summary]) -> None:
         if names := first.keys() ^ tensors.keys():
             raise ValueError(
                 f"Ranks 0 and {rank} differ in the names {listed(sorted(names))}, or in their "
-                "ties. Every rank must save the same names, in the same order."
+                "ties. Tie the same names on every rank. For names of its own, each passes a dict."
             )
         odd = [name for name in first if first[name] != tensors[name]]
         if odd or rest != first_rest:
             what = listed(odd) if odd else "plain values, metadata or options"
             raise ValueError(
                 f"Ranks 0 and {rank} differ in {what}, and only one rank's would be saved. Make "
-                "what is each rank's own a DTensor, or wrap it in tk.PerRank in a tree."
+                "what is each rank's own a DTensor, or wrap it in tk.PerRank in a tree. For "
+                "buffers, give save_tree or a manager the module itself."
             )

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import AllgatherOptions
 
 from ..errors import Error
 from ..header.dtypes import Array
 from ..messages import quoted
 from .prepared import Ranks
 
-_PATIENCE = timedelta(minutes=30)  # torch's own default
+_PATIENCE = timedelta(minutes=30)  # for the ranks to meet: torch's own default
+# For each collective. A rank may write or commit for hours, and one that dies is noticed at once.
+_LONG_PATIENCE = timedelta(days=1)
 
 
 class ElsewhereError(Exception):
@@ -24,11 +28,11 @@ class ElsewhereError(Exception):
 
 
 class Group(Ranks):
-    def __init__(self, group: Any, is_apart: bool = False) -> None:
-        """With `is_apart`, it talks over gloo connections of its own, which end with this object.
+    def __init__(self, group: Any) -> None:
+        """It talks over gloo connections of its own, which end with this object.
 
-        Then its collectives never meet those of training. All ranks must make such groups in the
-        same order, and no rank outside `group` takes part.
+        So its collectives never meet those of training, or their timeout. All ranks must make such
+        groups in the same order, and no rank outside `group` takes part.
         """
         if not isinstance(group, dist.ProcessGroup):
             raise TypeError(
@@ -37,42 +41,41 @@ class Group(Ranks):
             )
         self._has_failed = False  # in the last `share`, so that every rank knows
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        if is_apart:
-            # Not dist.new_group: that names a group by how many this rank has made, so ranks that
-            # have been in different subgroups would wait for each other for ever.
-            store = group.get_group_store()
-            number = store.add(f"tensorkeep/made/{self.rank}", 1)
-            prefixed = dist.PrefixStore(f"tensorkeep/{number}", store)
-            self._group = dist.ProcessGroupGloo(prefixed, self.rank, self.size, _PATIENCE)
-            self._device = "cpu"
-        else:
-            backend = str(dist.get_backend_config(group))
-            self._group = group
-            self._device = "cpu" if "cpu" in backend else backend.partition(":")[0]
+        # Not dist.new_group: that names a group by how many this rank has made, so ranks that have
+        # been in different subgroups would wait for each other for ever.
+        store = group.get_group_store()
+        number = store.add(f"tensorkeep/made/{self.rank}", 1)
+        self._store = dist.PrefixStore(f"tensorkeep/{number}", store)
+        self._group = dist.ProcessGroupGloo(self._store, self.rank, self.size, _PATIENCE)
+
+    def leave(self) -> None:
+        """Wait until all have had the last message, which closing a connection could drop."""
+        with suppress(RuntimeError):  # a rank that has ended, perhaps with the store, needs none
+            if self._store.add("left", 1) == self.size:
+                self._store.set("all left", "")
+            self._store.wait(["all left"], timedelta(seconds=30))
+
+    def _gathered(self, mine: Array) -> list[Array]:
+        tensor, options = torch.from_numpy(mine), AllgatherOptions()
+        options.timeout = _LONG_PATIENCE
+        found = [torch.empty_like(tensor) for _ in range(self.size)]
+        self._group.allgather([found], [tensor], options).wait()
+        return [part.numpy() for part in found]
 
     def numbers(self, *mine: int) -> list[list[int]]:
         """Each rank's numbers, of which all give equally many."""
-        tensor = torch.tensor(mine, dtype=torch.int64, device=self._device)
-        found = [torch.empty_like(tensor) for _ in range(self.size)]
-        self._group.allgather([found], [tensor]).wait()
-        result: list[list[int]] = torch.stack(found).tolist()
-        return result
+        return [part.tolist() for part in self._gathered(np.array(mine, np.int64))]
 
     def exchange(self, sent: Array, going: list[int], received: Array, coming: list[int]) -> None:
         """Send each rank its run of bytes from `sent`, and lay theirs end to end in `received`."""
-        into = torch.from_numpy(received)
-        there = into if self._device == "cpu" else torch.empty_like(into, device=self._device)
-        data = torch.from_numpy(sent).to(self._device)
-        self._group.alltoall_base(there, data, coming, going, dist.AllToAllOptions()).wait()
-        into.copy_(there)
+        into, data = torch.from_numpy(received), torch.from_numpy(sent)
+        self._group.alltoall_base(into, data, coming, going, dist.AllToAllOptions()).wait()
 
     def _objects(self, mine: Any) -> list[Any]:
         data = np.frombuffer(pickle.dumps(mine), np.uint8)
         sizes = [size for (size,) in self.numbers(data.size)]
-        tensor = torch.from_numpy(np.pad(data, (0, max(sizes) - data.size))).to(self._device)
-        found = [torch.empty_like(tensor) for _ in sizes]
-        self._group.allgather([found], [tensor]).wait()
-        return [pickle.loads(part.cpu().numpy()[:n]) for part, n in zip(found, sizes, strict=True)]
+        found = self._gathered(np.pad(data, (0, max(sizes) - data.size)))
+        return [pickle.loads(part[:n].data) for part, n in zip(found, sizes, strict=True)]
 
     def share(self, work: Callable[[], Any]) -> list[Any]:
         result, failure, self._has_failed = None, None, False
@@ -88,7 +91,7 @@ class Group(Ranks):
         outcomes = self._objects((result, said))
         for rank, (_, said) in enumerate(outcomes):
             if said and not failure:
-                failure = Error(f"The save failed on rank {rank}, with {said}")
+                failure = Error(f"This failed on rank {rank}, with {said}")
         if failure is None:
             return [result for result, _ in outcomes]
         self._has_failed = True

@@ -15,7 +15,7 @@ from ..concurrency import checked_cap
 from ..errors import warn
 from ..header import codec, records
 from ..header.dtypes import Array
-from ..messages import advice, quoted
+from ..messages import advice, quoted, suggestion
 from ..reader.opener import BytesLike, PathOrURL
 from ..storage.locating import locate
 from ..storage.location import Location
@@ -56,6 +56,9 @@ class SaveKeywords(TypedDict, total=False):
     align: int
 
 
+_KEYWORDS = sorted(SaveKeywords.__optional_keys__)
+
+
 class SaveOptions(NamedTuple):
     """What a caller asked of a save. `save` says what each means."""
 
@@ -72,9 +75,18 @@ class SaveOptions(NamedTuple):
     group: Any = None
     threads: int | None = None
     align: int = 8
+    unknown: str | None = None  # a wrong keyword, which must raise where every rank hears of it
+
+    @staticmethod
+    def of(keywords: Mapping[str, Any]) -> SaveOptions:
+        known = {key: value for key, value in keywords.items() if key in _KEYWORDS}
+        return SaveOptions(**known, unknown=min(keywords.keys() - known.keys(), default=None))
 
     def checked(self, tensors: object = None) -> SaveOptions:
         """These options in their plain form. A Checkpoint as `tensors` lends them its threads."""
+        if self.unknown is not None:
+            near = suggestion(self.unknown, _KEYWORDS)
+            raise TypeError(f"There is no keyword argument {quoted(self.unknown)}.{near}")
         if self.dedup not in _DEDUPS:
             raise ValueError(f"dedup must be 'tied', 'views' or 'none', not {quoted(self.dedup)}.")
         if self.executor is not None and self.group is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..checkpoint import contents_of, is_checkpoint
@@ -58,10 +58,7 @@ class WithTree(dict[str, Any]):
 
     record: str | None = None
     types: Mapping[str, str] = {}  # as in its notes
-    # For each part that differs between ranks, its {rank: skeleton}. A group adds the other ranks'
-    # skeletons to those, and then makes the record again.
-    own_parts: Sequence[dict[int, Any]] = ()
-    record_again: Callable[[], str]
+    buffers: Sequence[str] = ()  # the names whose values may differ between ranks
 
 
 class Shard(NamedTuple):

@@ -37,6 +37,10 @@ class Ranks:
         return result
 
 
+# Gives the tensors of a save. All the ranks call it together.
+Make = Callable[[Ranks], Any]
+
+
 class Prepared:
     def __init__(self, plan: SavePlan, target: Location | FileSink, options: SaveOptions) -> None:
         self.plan = plan

@@ -6,33 +6,25 @@ own tensor is a source like any other: see `rounds`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
-import torch
-
-from ..checkpoint import Checkpoint
 from ..concurrency import capped
-from ..frameworks.torch import FRAMEWORK, is_distributed
-from ..header import dtypes, skeleton
-from ..header.dtypes import Spec
-from ..messages import quoted
-from ..produced import as_tensor
 from ..storage.location import Location
-from ..tensor.base import Tensor
 from ..tensor.table import Table
 from ..tensor.transfer import Meter
 from ..tensor.user_code import sharing
 from ..transform.choice import changed
 from . import agreement
 from .emitting import digests
+from .gathering import gathered
 from .groups import Group
 from .intake import Watch
 from .options import Destination, SaveOptions, destination
-from .plan import WithTree, plan
-from .prepared import Prepared
+from .plan import plan
+from .prepared import Make, Prepared
 from .publishing import publish
-from .rounds import Distributed, Rounds
+from .rounds import Rounds
 from .workers import check_arrived, write_staged
 from .writing import SaveResult
 
@@ -40,71 +32,19 @@ _MOST_WRITERS = 16  # in one round, a rank may send a chunk to each
 
 
 def prepare(
-    make: Callable[[], Any], dest: Destination | Location, options: SaveOptions, group: Group
+    make: Make, dest: Destination | Location, options: SaveOptions, group: Group
 ) -> Prepared:
-    rounds, local_pieces, state = Rounds(group), dict[str, Tensor](), list[Any]()
-
-    def take() -> Any:
-        checked = options.checked(made := make())
+    def take() -> tuple[Any, Location, SaveOptions]:
+        checked = options.checked(made := make(group))
         target = destination(dest, checked)
         assert isinstance(target, Location)
-        state.extend([target, checked, tensors := _with_sources(made, rounds, local_pieces)])
-        specs = {
-            n: (t.spec.element.code, t.shape, t.is_from_torch) for n, t in local_pieces.items()
-        }
-        parts = getattr(tensors, "own_parts", ())
-        return agreement.destination_of(target, checked), parts, specs
+        return made, target, checked
 
-    destinations, parts, specs = zip(*group.share(take), strict=True)
-    agreement.check_destinations(list(destinations))
-    target, checked, tensors = state
-
-    def finish() -> Prepared:
-        if any(parts):
-            _add_own_parts(tensors, parts)
-        for rank, theirs in enumerate(specs):
-            for name, (code, shape, is_from_torch) in theirs.items():
-                piece = local_pieces[name] if rank == group.rank else None
-                spec = Spec(dtypes.resolve(code), shape)
-                source = Distributed(rounds, name, spec, piece, ((0,) * len(shape), shape))
-                tensors[name] = rounds.tensor(source, is_from_torch)
-        return _ByRanks(plan(tensors, checked), target, checked).on(group, rounds)
-
-    return group.all_or_none(finish)
-
-
-def _with_sources(tensors: Any, rounds: Rounds, local_pieces: dict[str, Tensor]) -> Any:
-    """The mapping, with a tensor of ours for each DTensor. This rank's own move to `own`."""
-    if isinstance(tensors, Checkpoint) or not isinstance(tensors, Mapping):
-        return tensors
-    result = tensors if isinstance(tensors, WithTree) else WithTree(tensors.items())
-    for _, slot in skeleton.walk(list(result.own_parts)):
-        if isinstance(slot, skeleton.Slot) and slot.name in result:
-            if is_distributed(result[slot.name]):
-                raise TypeError(f"The DTensor {quoted(slot.name)} cannot be in a PerRank.")
-            local_pieces[slot.name] = as_tensor(result.pop(slot.name), slot.name, later=False)
-    made: dict[Hashable, Tensor] = {}
-    held = list(result.items())  # or a freed tensor's storage could look like a tie
-    for name, value in held:
-        if isinstance(value, torch.Tensor) and is_distributed(value):
-            key = FRAMEWORK.identity(value)
-            if key not in made:
-                made[key] = rounds.tensor(Distributed.of_dtensor(rounds, value, name))
-            result[name] = made[key]
-    return result
-
-
-def _add_own_parts(tensors: WithTree, parts: tuple[Any, ...]) -> None:
-    if len(set(map(len, parts))) > 1:
-        raise ValueError(
-            "The ranks' trees differ in their numbers of PerRank and RandomState parts. Give "
-            "every rank the same ones, with PerRank(None) where it has nothing."
-        )
-    for ours, theirs in zip(tensors.own_parts, zip(*parts, strict=True), strict=True):
-        ours.clear()
-        for part in theirs:
-            ours.update(part)
-    tensors.record = tensors.record_again()
+    tensors, target, checked = group.all_or_none(take)
+    agreement.check_destinations(group, target, checked)
+    rounds = Rounds(group)
+    planned = group.all_or_none(lambda: plan(gathered(tensors, group, rounds), checked))
+    return _ByRanks(planned, target, checked).on(group, rounds)
 
 
 class _ByRanks(Prepared):

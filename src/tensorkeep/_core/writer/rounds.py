@@ -53,7 +53,7 @@ class Distributed(Source):
         rounds.sources.append(self)
 
     @staticmethod
-    def of_dtensor(rounds: Rounds, value: Any, name: str) -> Distributed:
+    def of_dtensor(rounds: Rounds, value: Any, name: str, holders: int) -> Distributed:
         piece, region = FRAMEWORK.local(value, name)
         assert region
         holds = value.device_mesh.get_coordinate() is not None
@@ -65,7 +65,7 @@ class Distributed(Source):
             (tuple([part.start for part in region.ranges]), region.shape),
             # Ranks outside a small mesh, such as other pipeline stages, may hold this name too.
             any(placement.is_replicate() for placement in value.placements)
-            or value.device_mesh.size() < rounds.ranks,
+            or value.device_mesh.size() < holders,
         )
 
     def held(self) -> tuple[distributed_layout.Box, str] | None:
@@ -115,7 +115,6 @@ class Rounds:
     def __init__(self, group: Group) -> None:
         self.sources: list[Distributed] = []
         self.numbers: dict[Tensor, int] = {}  # of the source behind each tensor
-        self.ranks = group.size
         self._group = group
         self._failure: BaseException | None = None  # of serving another rank
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..concurrency import capped
@@ -13,6 +13,7 @@ from .emitting import emit
 from .intake import Watch
 from .options import Dedup, Destination, SaveOptions, destination
 from .plan import FilePlan, plan
+from .prepared import Make, Ranks
 from .writing import SaveResult, write
 
 if TYPE_CHECKING:
@@ -79,9 +80,9 @@ def save(
         stem is "model". Beside `diffusion_pytorch_model` weights, which diffusers would go on
         reading, you must pass a stem.
     group : torch.distributed.ProcessGroup, optional
-        All its ranks make this call, with the same destination. Values may be DTensors, and all
-        other values must be equal on every rank. If one rank fails, all raise, and the old
-        checkpoint stays.
+        All its ranks make this call, with the same destination. The checkpoint is the union of
+        their names. Values may be DTensors, and any other must be equal on every rank that has it.
+        If one rank fails, all raise, and the old checkpoint stays.
     align : int
         A multiple of 8. The data starts at a multiple of it, and the tensors whose sizes are
         multiples of it come first, so those start at multiples too. The format allows no holes, so
@@ -136,20 +137,24 @@ def save(
         threads,
         align,
     )
-    return save_made(lambda: tensors, dest, options, tensors)
+    return save_made(lambda _: tensors, dest, options, tensors)
 
 
 def save_made(
-    make: Callable[[], Any], dest: Destination, options: SaveOptions, source: object = None
+    make: Make, dest: Destination, options: SaveOptions, source: object = None
 ) -> SaveResult:
     """Save the tensors that `make` returns. With a group, its failure is every rank's."""
     if options.group is not None:
         from . import groups, ranks
 
-        return ranks.prepare(make, dest, options, groups.Group(options.group)).write()
+        group = groups.Group(options.group)
+        try:
+            return ranks.prepare(make, dest, options, group).write()
+        finally:
+            group.leave()
     options = options.checked(source)
     target = destination(dest, options)
-    return write(plan(make(), options), target, options)
+    return write(plan(make(Ranks()), options), target, options)
 
 
 @public

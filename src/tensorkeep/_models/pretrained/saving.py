@@ -127,7 +127,7 @@ def save_pretrained(
     globs = [also] if isinstance(also, str) else list(also)
     model = ModelFolder(open(tensors), folders, _weights_in(folders[0]), config or {}, globs)
     given: Any = {key: value for key, value in save_options.items() if value is not None}
-    options = SaveOptions(**{"max_shard_size": "5GB", "stem": model.stem} | given).checked(tensors)
+    options = SaveOptions.of({"max_shard_size": "5GB", "stem": model.stem} | given).checked(tensors)
     destination(target, options)
     if model.edit and model.edit.changed:
         logging.getLogger("tensorkeep").info("Set in config.json: %s", model.edit.changed)

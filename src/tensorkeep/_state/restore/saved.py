@@ -37,7 +37,7 @@ class Saved:
 
     def tensor(self, name: str) -> Tensor:
         """This rank's own, if each rank saved one."""
-        ranks_name = per_rank.buffer_name(name, *per_rank.place())
+        ranks_name = skeleton.rank_copy(name, *per_rank.place())
         return self.table[ranks_name if ranks_name in self.table else name].tensor
 
     def value(self, path: str | None) -> Any:
@@ -56,7 +56,7 @@ class Saved:
         return self.notes.types.get(path or "")
 
     def spare_tensors(self, used: Container[str]) -> list[str]:
-        return [n for n in self.table if n not in used and not per_rank.is_buffer_name(n)]
+        return [n for n in self.table if n not in used and not skeleton.is_rank_copy(n)]
 
     def spare_values(self, used: Collection[str]) -> list[str]:
         """The plain values that nothing takes. A long list counts by items if some are taken."""

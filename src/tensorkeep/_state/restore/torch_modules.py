@@ -21,7 +21,6 @@ from ..._core.header import skeleton
 from ..._core.header.dtypes import Spec
 from ..._core.tensor import loading
 from ..._core.tensor.base import Tensor, readable
-from .. import per_rank
 from ..identities import WRAPPERS, unwrapped
 from ..nodes import is_tensor, map_tree
 from .filling import model_for
@@ -109,7 +108,7 @@ class _ModuleMatcher:
         self._start = start = self._plan.start
         self._as_saved, self._saved = replace(as_saved, is_torch=True), as_saved.saved
         stored = [n.removeprefix(start) for n in self._saved.table if n.startswith(start)]
-        stored = [name for name in stored if not per_rank.is_buffer_name(name)]
+        stored = [name for name in stored if not skeleton.is_rank_copy(name)]
         keys = list(map(str, self._anatomy.entries))
         self._saved_wrappers, self._wrappers = _wrappers_of(stored), _wrappers_of(keys)
         self._saved_keys = _by_other_wrappers(keys, stored)

@@ -38,6 +38,7 @@ _AS_TORCH = "To load it as torch would, give its load_state_dict what tensorkeep
 
 @dataclass(eq=False)
 class OptimizerPart(Part):
+    local: Any = None  # the optimizer that has this rank's state
     now: Any = None  # its state dict
     states: dict[Any, Part] = field(default_factory=dict)  # by our number of each parameter
     groups: list[Part | None] = field(default_factory=list)  # None where all parameters are new
@@ -52,13 +53,16 @@ class OptimizerPart(Part):
             groups.append(ours if part is None else {**part.result(made), **members})
         states = {number: part.result(made) for number, part in self.states.items()}
         given = copy.copy(states), {key: part.result(made) for key, part in self.others.items()}
-        self.old.load_state_dict({**given[1], "state": states, "param_groups": groups})
+        local = self.local
+        local.load_state_dict({**given[1], "state": states, "param_groups": groups})
         for number, parameter in zip(
-            _numbers(self.now), identities.parameters_of(self.old), strict=True
+            _numbers(self.now), identities.parameters_of(local), strict=True
         ):
-            if number in given[0] and number not in self.recast and parameter in self.old.state:
-                live = self.old.state[parameter]
-                self.old.state[parameter] = _uncast(given[0][number], live, parameter.dtype)
+            if number in given[0] and number not in self.recast and parameter in local.state:
+                live = local.state[parameter]
+                local.state[parameter] = _uncast(given[0][number], live, parameter.dtype)
+        if local is not self.old:
+            identities.copy_settings(local.param_groups, self.old.param_groups)
 
 
 def _uncast(saved: Any, live: Any, dtype: Any) -> Any:
@@ -101,6 +105,7 @@ class _OptimizerMatcher:
     def __init__(
         self, owner: Any, path: str | None, as_saved: AsSaved, modules: Mapping[str | None, Any]
     ) -> None:
+        self._outer, owner = owner, identities.local_optimizer(owner)
         self._owner, self._path, self._as_saved, self._saved = owner, path, as_saved, as_saved.saved
         self.now = owner.state_dict()
         self._parameters = identities.parameters_of(owner)
@@ -116,7 +121,8 @@ class _OptimizerMatcher:
         sources, findings = self._by_name(*names) if names else (self._by_position(groups), [])
         # By text, since a distributed checkpoint has made text of the keys and not of the lists.
         states = {str(key): state for key, state in node.get("state", {}).items()}
-        plan = OptimizerPart(self._owner, findings, names_under(self._path, node), now=self.now)
+        used = names_under(self._path, node)
+        plan = OptimizerPart(self._outer, findings, used, local=self._owner, now=self.now)
         numbers = _numbers(self.now)
         for number, parameter, source in zip(numbers, self._parameters, sources, strict=True):
             if source is not None and (key := str(keys[source][0])) in states:
@@ -192,7 +198,7 @@ class _OptimizerMatcher:
                 for change in (unwrapped, str):
                     theirs, ours = ([change(name) for name in side] for side in sides)
                     are_distinct = len({*theirs}) + len({*ours}) == len(theirs) + len(ours)
-                    if are_distinct and not set(theirs).isdisjoint(ours):
+                    if are_distinct and not (ours and set(theirs).isdisjoint(ours)):
                         return theirs, ours
         return None
 
@@ -205,6 +211,9 @@ class _OptimizerMatcher:
             skeleton.join(self._path, "state"),
         )
         wanted = set(ours)
+        if self._outer is not self._owner:  # other ranks take the rest
+            paths = identities.of_optimizer(self._outer, self._model_paths)[1]
+            wanted |= {unwrapped(path) for path in paths if path}
         findings = [Finding("missing", f"{where}.{name}") for name in ours if name not in places]
         findings += [Finding("unused", f"{where}.{name}") for name in theirs if name not in wanted]
         return [places.get(name) for name in ours], findings

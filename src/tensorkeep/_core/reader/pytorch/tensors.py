@@ -17,6 +17,7 @@ from ...tensor.stored import CONJ, NEG, SWAP, Stored
 from .. import ndarrays
 from .containers import Container, Storage, read_legacy, storage_of
 from .pickles import Call, Global, Persistent, Span
+from .pieces import piece_of
 
 _WRAPPERS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
 # From a tensor or an array in main memory, and the dtype that it had on its device.
@@ -100,11 +101,6 @@ def _numpy_dtype(node: Any) -> str:
 
 def _wrapper_advice(cls: str) -> str:
     name = cls.rpartition(".")[2]
-    if name == "DTensor":
-        return (
-            "is a DTensor, of which this file holds one rank's piece. Save the model with "
-            "tensorkeep.save(..., group=) or torch.distributed.checkpoint, or save full_tensor()."
-        )
     return (
         f"is a {quoted(name)} ({quoted(cls)}), which wraps other tensors in a way that only its "
         "own code knows. Load it with that library, and save its dequantize() or its inner tensors."
@@ -146,6 +142,11 @@ class Builder:
         return storage_of(inner.value), inner
 
     def build(self, node: Any, name: str) -> Tensor:
+        described = f"{self._source.label}: tensor {quoted(name)}"
+        piece = piece_of(node, lambda inner: self._whole(inner, name), described)
+        return piece or self._whole(node, name)
+
+    def _whole(self, node: Any, name: str) -> Tensor:
         tensor, device_dtype = self._build(node, name)
         target = dtypes.BY_TORCH_NAME.get(str(device_dtype).removeprefix("torch."))
         if device_dtype is None or isinstance(tensor, Unreadable) or target is tensor.spec.element:
