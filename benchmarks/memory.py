@@ -40,6 +40,7 @@ JOBS = {
     "Average two": "tk.save(tk.combine(lambda a, b: (a + b) / 2, 'a', 'b'), 'out')",
     "Merge a LoRA": "tk.save(weights().adapt(tk.adapters.lora(LORA)), 'out')",
     "Dequantise block FP8": "tk.save(fp8().dequantize('float32', config=FP8), 'out')",
+    "Quantise to int4": "tk.save(weights().adapt(tk.adapters.quantize('int4', where='')), 'out')",
 }
 MAKE_PT = """
 import sys, torch

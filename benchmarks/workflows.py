@@ -125,7 +125,45 @@ THIRD = """
 url = f"{host}/model"
 axes = {"embed_tokens|(q|k|v|gate|up)_proj": 0, "(o|down)_proj": 1}
 """
+EIGHT = f"""{TORCH}
+os.mkdir(path)
+for rank in range(8):
+    shapes = {{"up": (512, 4096), "down": (4096, 512)}}
+    state = {{f"{{i}}.{{n}}": torch.full(shapes[n], rank + 0.5) for i in range(16) for n in shapes}}
+    torch.save(state, f"{{path}}/consolidated.0{{rank}}.pth")
+"""
+JOIN = f"""{TORCH}
+parts, axes = sorted(glob.glob(f"{{path}}/*.pth")), {{"up": 0, "down": 1}}
+
+def by_torch():
+    ranks = [torch.load(part) for part in parts]
+    whole = {{n: torch.cat([r[n] for r in ranks], axes[n.split(".")[1]]) for n in ranks[0]}}
+    reference_torch.save_file(whole, out)
+"""
+BF16 = """
+rng = np.random.default_rng(0)
+weight = (rng.standard_normal((4096, 4096), "f4") / 50).astype("bfloat16")
+tk.save({f"{i}.weight": weight for i in range(16)}, path, dedup="none")
+"""
+QUANTIZE = f"""{TORCH}
+import json, sys
+sys.path.append({str(Path(__file__).parents[1] / "tests")!r})
+from sweep_quantized import by_compressed_tensors
+
+def quantized(scheme):
+    return tk.open(path).adapt(tk.adapters.quantize(scheme, where="weight"))
+
+config = json.loads(quantized(scheme).metadata["quantization_config"])
+
+def theirs():
+    weights = reference_torch.load_file(path).items()
+    found = {{n: by_compressed_tensors(weight, config) for n, weight in weights}}
+    tensors = {{f"{{n}}{{k[6:]}}": t.contiguous() for n in found for k, t in found[n].items()}}
+    reference_torch.save_file(tensors, out)
+"""
 DATA = {
+    "eight": EIGHT,
+    "bf16": BF16,
     "step": STEP,
     "remote": BIG.replace("256", "64") + "tk.save(tensors, path, max_shard_size='64MiB')",
     "distcp": RANKS % "FileSystemWriter(path)",
@@ -236,6 +274,26 @@ CASES = {
         "dcp_to_torch_save(path, out)",
         setup=CONSOLIDATE,
     ),
+    "unpartition": Case(
+        "Join 2 GiB from 8 ranks (checked, against not)",
+        "`torch.load`, `torch.cat`",
+        "eight",
+        "tk.save(tk.unpartition(*parts, axes=axes), out)",
+        "by_torch()",
+        setup=JOIN,
+    ),
+    **{
+        f"quantize-{scheme}": Case(
+            f"Quantise 512 MiB of bf16 to {scheme}",
+            "compressed-tensors",
+            "bf16",
+            "tk.save(quantized(scheme), out)",
+            "theirs()",
+            setup=f"scheme = {scheme!r}\n{QUANTIZE}",
+            most_rounds=3,
+        )
+        for scheme in ("fp8", "fp8-block", "int4", "mxfp4", "nvfp4")
+    },
     "ranks": Case(
         "Consolidate 1 GiB of rank files",
         "torch's consolidation",

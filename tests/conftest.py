@@ -35,6 +35,7 @@ LIBRARIES = {
     **{name: name for name in ("accelerate", "aiohttp", "dill", "gcsfs", "gguf", "h5py", "mypy")},
     **{name: name for name in ("auto_round", "bitsandbytes", "compressed_tensors", "diffusers")},
     **{name: name for name in ("adlfs", "boto3", "lightning", "peft", "requests", "urllib3")},
+    "sentence_transformers": "sentence_transformers",
     "pyinstaller": "PyInstaller",
     "mlx": "mlx.core",
 }

@@ -94,15 +94,15 @@ DERIVED += (
 )
 
 
-def shrunk(fields):
+def shrunk(fields, sizes=SIZES):
     small = {}
     for key, value in fields.items():
         if isinstance(value, dict) and key.endswith("_config"):
-            small[key] = shrunk(value)
+            small[key] = shrunk(value, sizes)
         elif key.endswith("_token_id") and value is not None:
             small[key] = {"pad": 0, "bos": 1, "eos": 2}.get(key[:3], 1 if "start" in key else 63)
         elif key not in DERIVED:
-            small[key] = SIZES.get(key, value) if type(value) is int else value
+            small[key] = sizes.get(key, value) if type(value) is int else value
     small |= SPECIAL.get(fields.get("model_type"), {})
     return {k: v for k, v in small.items() if v is not None or k not in SIZES}
 
@@ -111,10 +111,12 @@ def auto(kind):
     return getattr(transformers, f"AutoModelFor{kind}")
 
 
-def save_base(name, folder):
+def save_base(name, folder, sizes=SIZES, task=None, **more):
     torch.manual_seed(0)
     kind = transformers.CONFIG_MAPPING[name]
-    model = auto(KINDS[name]).from_config(kind.from_dict(shrunk(kind().to_dict())))
+    config = kind.from_dict(shrunk(kind().to_dict(), sizes) | more)
+    config.architectures = []
+    model = auto(task or KINDS[name]).from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.05 * torch.randn_like(parameter)

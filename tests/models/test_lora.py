@@ -170,8 +170,11 @@ def test_a_tie_is_neither_changed_nor_missed_in_silence():
         merged = tk.open({"m.weight": W, "head.weight": W}).adapt(lora(PAIR))
     assert_same(merged["head.weight"], W)
     pair = {name.replace("m.", "wte."): value for name, value in PAIR.items()}
-    with pytest.warns(tk.TensorkeepWarning, match="output layer changes too"):
+    with pytest.raises(ValueError, match=r"may tie.*tie\('lm_head.weight', 'wte.weight'\)"):
         tk.open({"wte.weight": W}).adapt(lora(pair))
+    with pytest.warns(tk.TensorkeepWarning, match="unties"):
+        merged = tk.open({"wte.weight": W}).tie("lm_head.weight", "wte.weight").adapt(lora(pair))
+    assert_same(merged, {"wte.weight": W + DELTA, "lm_head.weight": W})
 
 
 @pytest.mark.parametrize(
@@ -289,7 +292,6 @@ def test_a_saved_module_takes_the_bases_dtype_and_no_wrapper_is_left(tmp_path):
         ("n", W[:0], "ZeRO-3"),
         ("score", W[:0], "ZeRO-3"),
         ("n", W.T, "trained on"),
-        ("n", W[:1], "trained on"),
     ],
 )
 def test_an_empty_or_misshapen_saved_module_is_an_error(tmp_path, name, value, message):
@@ -321,15 +323,15 @@ def test_without_transformers_names_and_shapes_decide_or_the_error_names_the_ext
     with pytest.raises(ValueError, match=r"is square.*extra `transformers`.*rename="):
         tk.open(base).adapt(lora(peft_folder(tmp_path / "b", square, **options)))
     folder = peft_folder(tmp_path / "c", PAIR | {"out.weight": W}, modules_to_save=["out"])
-    with pytest.warns(tk.TensorkeepWarning, match=r"'out\.weight' are added as new"):
+    with pytest.raises(ValueError, match=r"'out\.weight' match no name.*extra `transformers`"):
         tk.open(base).adapt(lora(folder))
 
 
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "timm_wrapper"}, "another library"),
-        ({"model_type": "detr", "backbone": "someone/resnet"}, "another library"),
+        ({"model_type": "timm_wrapper"}, "other library"),
+        ({"model_type": "detr", "backbone": "someone/resnet"}, "other library"),
         (
             {"model_type": "own", "architectures": ["Own"], "auto_map": {"AutoModel": "x.Own"}},
             "knows",
@@ -399,3 +401,43 @@ def test_two_adapters_on_one_embedding_both_count(torch, peft, transformers, tmp
     if rows == 32:
         factors = tk.open(tmp_path / "1").select(exclude="base_layer|embed_tokens.weight")
         assert np.allclose(saved.adapt(lora(factors))[name], expected, atol=1e-6)
+
+
+def test_multihead_attention_merges_and_a_grouped_convolution_says_why_not(torch, peft, tmp_path):
+    def make():
+        torch.manual_seed(1)
+        parts = {
+            "attn": torch.nn.MultiheadAttention(8, 2),
+            "conv": torch.nn.Conv2d(4, 4, 3, groups=2),
+        }
+        return torch.nn.ModuleDict(parts)
+
+    base = tk.open(make().state_dict())
+    model = trained(torch, peft, make(), tmp_path / "a", target_modules=["attn"])
+    assert_agrees(base.adapt(lora(tmp_path / "a")), model.merge_and_unload(), atol=1e-6)
+    trained(torch, peft, make(), tmp_path / "b", target_modules=["conv"])
+    with pytest.raises(ValueError, match="grouped convolution"):
+        base.adapt(lora(tmp_path / "b"))
+
+
+def test_empty_factors_are_not_blamed_on_the_base():
+    for name in PAIR:
+        with pytest.raises(ValueError, match="ZeRO-3"):
+            tk.open({"m.weight": W}).adapt(lora(PAIR | {name: np.ones(0, "f4")}))
+
+
+def test_an_adapter_of_mlx_lm_merges(tmp_path):
+    factors = {"m.lora_a": PAIR["m.lora_A.weight"].T, "m.lora_b": PAIR["m.lora_B.weight"].T}
+    tk.save(factors, tmp_path / "adapters.safetensors")
+    with pytest.raises(tk.FormatError, match="mlx-lm"):
+        lora(tmp_path)
+    config = {"lora_parameters": {"rank": 1, "scale": 20.0}, "optimizer_config": {"adam": {}}}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    assert_same(tk.open({"m.weight": W}).adapt(lora(tmp_path))["m.weight"], W + 20 * DELTA)
+
+
+@pytest.mark.parametrize("start", ["", "text_model.", "cond_stage_model.transformer.text_model."])
+def test_kohyas_text_encoder_finds_its_weights(start):
+    module, name = "lora_te_text_model_encoder_fc1", f"{start}encoder.fc1.weight"
+    factors = {key.replace("m.", f"{module}."): value for key, value in PAIR.items()}
+    assert_same(tk.open({name: W}).adapt(lora(factors))[name], W + DELTA)

@@ -1,15 +1,21 @@
 """A model folder's config fits its weights, and its other files come from the right place."""
 
+import errno
 import json
 import logging
 import os
+import shutil
 import warnings
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
+from injection import injected
 from servers import Hub, Web, serving
 from support import W, assert_same, linux_only, peak_mib
 
@@ -109,7 +115,7 @@ def test_each_stack_of_layers_finds_its_own_key():
     ],
 )
 def test_a_config_that_contradicts_the_weights_is_refused(base, change, config, message):
-    with pytest.raises(ValueError, match=message or "layer_types has an entry for each"):
+    with pytest.raises(ValueError, match=message or "'layer_types' goes by the base's 4"):
         tk.save_pretrained(change(base), "out", files_from="base", config=config)
     assert not os.path.exists("out")
     if message is None:
@@ -124,18 +130,85 @@ def test_an_embedding_and_a_head_must_be_resized_alike():
         changes(dict(tk.open("untied")) | {EMBED: np.ones((12, 3), "f4")}, "untied")
 
 
-def test_any_other_difference_is_a_warning_that_config_settles(base):
+def test_what_cannot_be_checked_or_explained_needs_a_config(base):
     wider = base.transpose(r"layers\.2")
-    with pytest.warns(
-        tk.TensorkeepWarning, match=r"'model\.layers\.2\.w\.weight' are new, gone.*config="
-    ):
-        tk.save_pretrained(wider, "out", files_from="base")
+    for tensors in (wider, pruned(wider)):
+        with pytest.raises(ValueError, match=r"'model\.layers\.[12]\.w\.weight' are new.*config="):
+            tk.save_pretrained(tensors, "out", files_from="base")
     assert changes(wider, config={"intermediate_size": 3}) == {"intermediate_size": 3}
-    Path("base/config.json").write_text(json.dumps(CONFIG | {"mlp_only_layers": [2]}))
-    with pytest.warns(
-        tk.TensorkeepWarning, match="'mlp_only_layers' in config.json may go by the old"
-    ):
-        tk.save_pretrained(pruned(base), "out", files_from="base")
+    assert changes(wider, config={}) == {}
+    Path("base/config.json").write_text(json.dumps(CONFIG | {"sliding_window_pattern": 2}))
+    with pytest.raises(ValueError, match="'sliding_window_pattern' may go by the old"):
+        changes(pruned(base))
+    os.remove("base/model.safetensors")
+    with pytest.raises(ValueError, match="no weights to compare with"):
+        changes(WEIGHTS)
+
+
+def test_what_goes_by_layer_numbers_follows_them():
+    module = "model.decoder.layers.{}.w".format
+    scheme = {"ignore": ["lm_head", module(1), module(3), "model.vision.layers.1.w"]}
+    config = {"decoder_layers": 4, "mlp_only_layers": [0, 2], "first_k_dense_replace": 2}
+    files = {"config.json": config | {"quantization_config": scheme}}
+    files["generation_config.json"] = {"alignment_heads": [[1, 0], [3, 5]]}
+    source = tk.open(folder_of("many", {f"{module(i)}.weight": W + i for i in range(4)}, files))
+    assert changes(pruned(source), "many") == {
+        "decoder_layers": 3,
+        "mlp_only_layers": [0, 1],
+        "first_k_dense_replace": 1,
+        "quantization_config": {"ignore": ["lm_head", module(2), "model.vision.layers.1.w"]},
+    }
+    assert json.loads(Path("out/generation_config.json").read_text()) == {
+        "alignment_heads": [[2, 5]]
+    }
+    scheme["ignore"] = [r"re:.*layers\.[0-2]\..*"]
+    Path("many/config.json").write_text(json.dumps(files["config.json"]))
+    with pytest.raises(ValueError, match="goes by the old ones"):
+        changes(pruned(source), "many")
+    assert changes(pruned(source), "many", config={"quantization_config.ignore": []})
+
+
+def test_a_step_gets_its_bases_names(base):
+    for wrapper in ("module.", "_orig_mod.", "_orig_mod.module."):
+        tk.save_pretrained(base.rename(("^", wrapper)), "out", files_from="base")
+        assert tk.diff("out", base).equal
+
+
+def test_a_peft_model_needs_its_adapters_config(base):
+    state = {
+        f"base_model.model.{k}".replace("0.w.", "0.w.base_layer."): v for k, v in WEIGHTS.items()
+    }
+    state |= {name.replace(".weight", ".default.weight"): value for name, value in LORA.items()}
+    with pytest.raises(ValueError, match="add the folder to files_from"):
+        tk.save_pretrained(state, "out", files_from="base")
+    os.mkdir("settings")
+    Path("settings/adapter_config.json").write_text('{"r": 1, "lora_alpha": 2}')
+    tk.save_pretrained(state, "out", files_from=["base", "settings"])
+    assert_same(tk.load("out"), WEIGHTS | {"model.layers.0.w.weight": W + 2 * W[:, :1] @ W[:1]})
+
+
+def test_a_new_head_sets_timms_classes_and_a_detectors_labels():
+    weights = {"body.weight": W, "fc.weight": np.ones((10, 3)), "fc.bias": np.ones(10)}
+    smaller = weights | {"fc.weight": np.ones((4, 3)), "fc.bias": np.ones(4)}
+    folder_of("timm", weights, {"config.json": {"architecture": "resnet18", "num_classes": 10}})
+    assert changes(smaller, "timm") == {"num_classes": 4}
+    folder_of("detr", weights, {"config.json": {"id2label": dict.fromkeys("012345678", "x")}})
+    assert len(changes(smaller, "detr")["id2label"]) == 3
+
+
+def test_a_scheme_that_we_do_not_know_keeps_its_config():
+    parts = {"m.codes": np.ones((8, 2, 1), "i2"), "m.codebooks": np.ones((1, 16, 1, 8), "f2")}
+    config = {"quantization_config": {"quant_method": "aqlm"}}
+    assert changes(tk.open(folder_of("aqlm", parts, {"config.json": config})), "aqlm") == {}
+
+
+def test_an_old_models_files_never_outlive_it(base):
+    folder_of("out", WEIGHTS, {"config.json": {}, "generation_config.json": "", "vocab.txt": ""})
+    folder_of("bare", WEIGHTS, {"config.json": CONFIG})
+    with pytest.raises(ValueError, match=r"another model's 'vocab\.txt'"):
+        tk.save_pretrained(base, "out", files_from="bare")
+    tk.save_pretrained(base, "out", files_from="base")
+    assert not {"generation_config.json", "vocab.txt"} & set(os.listdir("out"))
 
 
 def test_an_alias_that_the_config_does_not_tie_is_written_in_full(base, reference):
@@ -157,6 +230,9 @@ def test_dequantising_takes_the_quantisation_out():
     assert changes(source, "fp8") == {} and os.path.exists("out/quantize_config.json")
     assert changes(source.dequantize(), "fp8") == {"quantization_config": None, "dtype": "bfloat16"}
     assert sorted(os.listdir("out")) == ["config.json", "model.safetensors"]
+    with pytest.raises(ValueError, match=r"config={'quantization_config': None}"):
+        changes(dict(source.dequantize()), "fp8")
+    assert changes(dict(source.dequantize()), "fp8", config={"quantization_config": None})
     assert main(["convert", "--dequantize", "fp8", "cli", "--copy-files"]) == 0
     assert config_in("cli") == {"dtype": "bfloat16"}
 
@@ -205,6 +281,13 @@ def test_an_adapter_stays_an_adapter(adapter):
     assert tk.open("base").adapt(tk.adapters.lora("out")).keys() == WEIGHTS.keys()
 
 
+def test_a_tied_and_an_untied_model_average_in_one_command():
+    tk.save({"embed": W}, "tied")
+    tk.save({"embed": W + 2, "head": W + 4}, "untied")
+    assert main(["convert", "tied", "untied", "mean", "--average", "--tie", "head", "embed"]) == 0
+    assert_same(tk.load("mean"), {"embed": W + 1, "head": W + 2})
+
+
 def test_the_commands_flags(capsys):
     def convert(flags):
         assert main(["convert", "base", "out", "--copy-files", "--force", *flags.split()]) == 0
@@ -221,38 +304,78 @@ def test_the_commands_flags(capsys):
     assert HEAD in tk.open("out") and not tk.open("out").aliases
 
 
-@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
-def test_a_failure_at_any_step_leaves_no_config_that_disagrees(base, monkeypatch, error):
-    outcomes, smaller = set(), pruned(base)
-    for turn in range(1000):
-        tk.save_pretrained(base, "out", files_from="base", max_shard_size=60)
-        calls = iter(range(turn, -1, -1))
+def state_of(folder):
+    names = {name for name in os.listdir(folder) if name[0] != "." and "safetensors" not in name}
+    return tk.fingerprint(folder), {name: Path(folder, name).read_bytes() for name in names}
 
-        def failing(real, calls=calls):
-            def call(*arguments, **options):
-                if next(calls, None) == 0:
-                    raise error
-                return real(*arguments, **options)
 
-            return call
+def fail(error):
+    raise error
 
-        with monkeypatch.context() as patch:
-            for name in (
-                "replace",
-                "link",
-                "unlink",
-                "pwrite" if hasattr(os, "pwrite") else "write",
+
+@linux_only
+@pytest.mark.slow
+@pytest.mark.parametrize("change", [pruned, lambda c: c.map(np.negative)], ids=["config", "same"])
+@pytest.mark.parametrize("how", ["error", "full disk", "ctrl-c", "kill"])
+@pytest.mark.parametrize("dest", ["out", "base"])
+def test_a_fault_at_any_file_call_leaves_all_old_or_all_new_or_no_config(change, how, dest):
+    def save():
+        source = change(tk.open("base", mode="copy"))
+        tk.save_pretrained(
+            source, dest, files_from=["base", "words"], max_shard_size=130, threads=1, durable=False
+        )
+
+    folder_of("words", {}, {"tokenizer_config.json": "new", "tokenizer.json": "new"})
+    shutil.copytree("base", "fresh")
+    old, outcomes = state_of("base"), Counter()
+    shutil.copytree("base", "out")
+    with injected(10**9, None) as calls:
+        save()
+    new = state_of(dest)
+    for at in range(len(calls)):
+        shutil.rmtree(dest)
+        shutil.copytree("fresh", dest)
+        error = KeyboardInterrupt() if how == "ctrl-c" else OSError(errno.ENOSPC, "No space")
+        fault = partial(os._exit, 0) if how == "kill" else partial(fail, error)
+        if how == "kill" and (child := os.fork()):
+            os.waitpid(child, 0)
+        else:
+            with (
+                injected(at, fault, how == "ctrl-c", stays=how == "full disk"),
+                suppress(OSError, KeyboardInterrupt),
             ):
-                patch.setattr(os, name, failing(getattr(os, name)))
-            with suppress(error):
-                tk.save_pretrained(smaller, "out", files_from="base", max_shard_size=60, threads=1)
-        layers = len(tk.open("out", mode="copy")) - 1
-        counted = config_in()["num_hidden_layers"] if os.path.exists("out/config.json") else None
-        assert counted in (layers, None)
-        outcomes.add((layers, counted))
-        if next(calls, None) is not None:
-            break
-    assert outcomes >= {(4, 4), (3, None), (3, 3)}
+                save()
+            if how == "kill":
+                os._exit(0)
+        if os.path.exists(f"{dest}/config.json"):
+            outcomes[[old, new].index(state_of(dest))] += 1
+            continue
+        outcomes["no config"] += 1
+        if dest == "out":
+            save()
+        else:
+            with pytest.raises(ValueError, match=r"was cut off.*rename each file"):
+                save()
+            if tk.fingerprint(dest) == old[0]:
+                for file in Path(dest).glob(".*.replaced"):
+                    file.rename(f"{dest}/{file.stem[1:]}")
+                assert state_of(dest) == old
+                continue
+            for file in Path(dest).glob(".*.json.*.new"):
+                file.replace(f"{dest}/{file.name[1:].rsplit('.', 2)[0]}")
+        assert state_of(dest) == new
+    assert outcomes[0] and outcomes[1] and (how == "kill") == bool(outcomes["no config"]), outcomes
+
+
+def test_two_writers_take_turns(base):
+    folder_of("other", WEIGHTS, {"config.json": CONFIG, "tokenizer_config.json": "other"})
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(15):
+            jobs = [(base, "base"), (pruned(tk.open("other")), "other")]
+            list(pool.map(lambda job: tk.save_pretrained(job[0], "out", files_from=job[1]), jobs))
+            count, words = len(tk.open("out")) - 1, Path("out/tokenizer_config.json").read_text()
+            assert (count, words) in [(4, "base"), (3, "other")]
+            assert config_in()["num_hidden_layers"] == count
 
 
 @pytest.mark.parametrize("kind", ["http", "hub"])

@@ -3,6 +3,7 @@
 import pickle
 
 import pytest
+from support import run_python
 
 import tensorkeep as tk
 
@@ -53,3 +54,61 @@ def test_a_merge_by_live_names_pickles_and_leaves_torchs_generator_alone(sweep, 
     merged = tk.open(tmp_path / "base").adapt(tk.adapters.lora(tmp_path / "experts" / "lora"))
     assert torch.equal(state, torch.get_rng_state())
     assert tk.diff(pickle.loads(pickle.dumps(merged)), tmp_path / "experts" / "out").equal
+
+
+CHANGES = {
+    "llama": "first, repeated, padded tokens, head, two adapters, compiled, peft",
+    "gemma3_text": "first, middle, repeated, ddp",
+    "qwen2_moe": "first, last, compiled",
+    "deepseek_v3": "first, repeated, peft",
+    "llama4_text": "first, middle",
+    "gpt2": "last, tokens, ddp",
+    "bert": "middle, tokens, head, compiled",
+    "t5": "middle, repeated, two adapters",
+    "dinov2": "last, head",
+    "llava": "first, padded tokens, ddp",
+    "whisper": "middle, peft",
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_changed_model_computes_what_the_live_one_does(sweep, name, tmp_path):
+    import sweep_changes
+
+    results = sweep_changes.trials(name, tmp_path, changes := CHANGES[name].split(", "))
+    outcomes = {change: result[0].removesuffix(" as advised") for change, result in results.items()}
+    assert outcomes == dict.fromkeys(changes, "right"), results
+
+
+def test_a_config_that_builds_another_model_is_refused(sweep, tmp_path):
+    import sweep_changes
+
+    assert sweep_changes.trials("t5", tmp_path, ["first"])["first"][0] == "no config can say it"
+    base = tk.open(tmp_path / "base")
+    for tensors, config, message in [
+        (
+            base.select(exclude="encoder.final"),
+            None,
+            "final_layer_norm.weight' would be left random",
+        ),
+        (tk.merge(base, {"value.weight": base["shared.weight"][0]}), None, "would be ignored"),
+        (base, {"d_ff": 7}, r"is \[48, 32\] and should be \[7, 32\]"),
+        (base, {"feed_forward_proj": "a-b-c"}, "cannot build"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            tk.save_pretrained(
+                tensors, tmp_path / "out", files_from=tmp_path / "base", config=config
+            )
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_same_names_and_shapes_import_nothing(sweep, tmp_path):
+    sweep.trials("llama", tmp_path, ["dora"])
+    code = """
+        import sys, tensorkeep as tk
+        base, lora, out = sys.argv[1:]
+        merged = tk.open(base).adapt(tk.adapters.lora(lora)).cast("bfloat16")
+        tk.save_pretrained(merged, out, files_from=[base, lora])
+        print("torch" in sys.modules)
+    """
+    assert run_python(code, tmp_path / "base", tmp_path / "dora/lora", tmp_path / "x") == "False\n"

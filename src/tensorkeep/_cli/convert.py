@@ -25,10 +25,11 @@ from .._core.writer.writing import write
 from .._deltas.making import save_changes
 from .._deltas.opening import delta
 from .._models.lora.parts import CONFIG_FILE
-from .._models.pretrained.saving import ModelFolder
-from . import sources
+from .._models.pretrained.folder import ModelFolder
+from .._models.quantizing.adapter import Quantized
+from . import pipelines, sources
 from .convert_arguments import EXAMPLES, add_arguments, check_arguments
-from .convert_changes import adapted, joined, open_lora, transformed
+from .convert_changes import adapted, joined, open_lora, quantizing, transformed
 from .terminal import progress_bar, say, say_table
 
 __all__ = ["EXAMPLES", "add_arguments", "run"]
@@ -36,7 +37,13 @@ __all__ = ["EXAMPLES", "add_arguments", "run"]
 
 def run(args: argparse.Namespace) -> int:
     check_arguments(args)
-    size = shard_bytes(args.max_shard_size)
+    size, request = shard_bytes(args.max_shard_size), quantizing(args)
+    options = SaveOptions(
+        dedup=args.dedup, checksums=args.checksums, max_shard_size=size, align=args.align
+    )
+    if pipelines.parts_of(args.sources[0], args):
+        pipelines.convert(args, options)
+        return 0
     if args.copy_files and not args.dest.lower().endswith(".safetensors"):
         size = size or sys.maxsize
     naming = index.Naming.checked(args.stem, args.variant) if size else None
@@ -48,6 +55,8 @@ def run(args: argparse.Namespace) -> int:
     merged = joined(opened, args)
     adapters = [open_lora(argument, args.repair) for argument in args.lora]
     result = transformed(adapted(merged, adapters, args), args)
+    plain, quantized = result, request.apply(result) if request else None
+    result = quantized.checkpoint if quantized else result
     tree = contents_of(result).nesting
     keeps_values = bool(tree and tree.record) and not args.copy_files
     warnings.filterwarnings("ignore", "The plain values")  # they are listed below
@@ -55,13 +64,14 @@ def run(args: argparse.Namespace) -> int:
     model = None
     if args.copy_files:
         model = _model_folder(result, [opened[0], *[lora for lora, _ in adapters]], folder, args)
-    options = SaveOptions(
-        dedup=args.dedup, checksums=args.checksums, max_shard_size=size, align=args.align
-    )
     if naming:
         stem = args.stem or (model.stem if model else None)
-        options = options._replace(stem=stem, variant=args.variant)
+        options = options._replace(max_shard_size=size, stem=stem, variant=args.variant)
+        if stem and not (args.force or args.dry_run):
+            _refuse_overwrite(args.dest, index.Naming.checked(stem, args.variant))
     _finish(merged, result, model, folder, options.checked(), args)
+    if quantized:
+        _say_quantized(plain, quantized, args.quantize)
     if not keeps_values or (tree and tree.unrecorded):
         _say_left_out(args.sources, opened)
     return 0
@@ -92,6 +102,18 @@ def _finish(
         say(f"Set in config.json: {', '.join(changes)}.")
 
 
+def _say_quantized(before: Checkpoint, after: Quantized, scheme: str) -> None:
+    tables = [contents_of(side).table for side in (before, after.checkpoint)]
+    sizes = [human_size(table.without(table.aliases()).nbytes) for table in tables]
+    say(
+        f"Quantised {counted(len(after.names), 'weight')} to {scheme}: {listed(after.names, 2)}. "
+        f"The model goes from {sizes[0]} to {sizes[1]}."
+    )
+    for why, names in after.plain.items():
+        say(f"Left plain, since {why}: {listed(names, 5)}.")
+    say("Embeddings, norms and all else that is no Linear layer or expert stay plain too.")
+
+
 def _say_left_out(names: list[str], opened: list[Checkpoint]) -> None:
     for name, checkpoint in zip(names, opened, strict=True):
         if values := _plain_values(checkpoint):
@@ -106,9 +128,8 @@ def _model_folder(
     if base is None:
         raise ValueError("--copy-files needs a first source that lies in a folder.")
     folders = [base.parent(), *[a.parent() for a in adapters if a and read_config(a, CONFIG_FILE)]]
-    model = ModelFolder(
-        result, folders, contents_of(sides[0]).table, dict(map(_key_value, args.config)), args.also
-    )
+    given = dict(map(_key_value, args.config)) or None
+    model = ModelFolder(result, folders, contents_of(sides[0]), given, args.also)
     overwritten, deleted = model.replaced_in(folder)
     if not args.force and (taken := overwritten | deleted):
         raise ValueError(
@@ -137,11 +158,10 @@ def _write(
 ) -> None:
     with progress_bar("writing") as report:
         options = options._replace(progress=report)
-        saved = (
-            model.save(target, folder, options)
-            if model
-            else write(plan(result, options), target, options)
-        )
+        if model:
+            saved = model.save(folder, options, None if options.max_shard_size else target.name)
+        else:
+            saved = write(plan(result, options), target, options)
     say(
         f"Wrote {counted(len(result), 'tensor')} to {target.label}: "
         f"{counted(len(saved.files), 'file')}, {human_size(saved.nbytes)}."

@@ -9,6 +9,7 @@ from . import sources
 EXAMPLES = r"""examples:
   tensorkeep convert model.pt model.safetensors --root model
   tensorkeep convert BASE OUT --lora ADAPTER --copy-files
+  tensorkeep convert BASE OUT --quantize fp8 --copy-files
   tensorkeep convert --dequantize BASE OUT --copy-files
   tensorkeep convert BASE OUT --copy-files --exclude 'layers\.[45]\.' \
       --renumber-only 'layers\.(\d+)'
@@ -119,6 +120,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cast", metavar="DTYPE", help="for floats, such as bfloat16")
     add("--cast-ints", metavar="DTYPE", help="for integers, such as int32")
     add("--saturate", action="store_true", help="clamp the values that a cast cannot hold")
+    add(
+        "--quantize",
+        metavar="SCHEME",
+        help="fp8, fp8-block, int4, mxfp4 or nvfp4; int4:64 sets the size of a group",
+    )
+    add(
+        "--keep-plain",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="with --quantize, leave the matching weights as they are; repeatable",
+    )
     add = parser.add_argument_group("writing").add_argument
     add("--delta-from", metavar="BASE", help="write only what differs from BASE, as a delta")
     add("--max-shard-size", metavar="SIZE", help="such as 5GB or 2GiB")
@@ -164,8 +177,9 @@ def check_arguments(args: argparse.Namespace) -> None:
         ("--lora-rename", "--lora"),
         ("--config", "--copy-files"),
         ("--also", "--copy-files"),
+        ("--keep-plain", "--quantize"),
     ]:
-        if _is_given(args, flag) and not _is_given(args, needed):
+        if is_given(args, flag) and not is_given(args, needed):
             raise ValueError(f"{flag} needs {needed}.")
     if args.delta and len(args.sources) > 1:
         raise ValueError(
@@ -182,5 +196,5 @@ def check_arguments(args: argparse.Namespace) -> None:
         )
 
 
-def _is_given(args: argparse.Namespace, flag: str) -> bool:
+def is_given(args: argparse.Namespace, flag: str) -> bool:
     return bool(getattr(args, flag[2:].replace("-", "_")))

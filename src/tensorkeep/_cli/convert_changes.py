@@ -16,6 +16,7 @@ from .._edit.combine import combine
 from .._edit.merge import merge
 from .._models.layouts import layout
 from .._models.lora.adapter import lora
+from .._models.quantizing.adapter import Request
 
 
 def joined(opened: list[Checkpoint], args: argparse.Namespace) -> Checkpoint:
@@ -25,6 +26,8 @@ def joined(opened: list[Checkpoint], args: argparse.Namespace) -> Checkpoint:
             dtype = args.cast if args.cast and dtypes.resolve(args.cast).bits >= 16 else "bfloat16"
         opened = [checkpoint.dequantize(dtype) for checkpoint in opened]
     if args.average:
+        for name, target in args.tie:  # a source with an output layer of its own keeps that
+            opened = [each if name in each else each.tie(name, target) for each in opened]
         return combine(_mean, _widened(opened[0], args), *opened[1:])
     return opened[0] if len(opened) == 1 else merge(*opened, on_conflict=args.on_conflict)
 
@@ -60,13 +63,21 @@ def adapted(
 ) -> Checkpoint:
     if adapters:
         checkpoint = _widened(checkpoint, args)
-    for name, target in args.tie:
+    for name, target in () if args.average else args.tie:
         others = frozenset(checkpoint) - {name}
         checkpoint = checkpoint.select(where=lambda key, _, kept=others: key in kept)  # type: ignore[misc]
         checkpoint = checkpoint.tie(name, target)
     for adapter, scale in adapters:
         checkpoint = checkpoint.adapt(lora(adapter, scale=scale, rename=args.lora_rename))
     return checkpoint
+
+
+def quantizing(args: argparse.Namespace) -> Request | None:
+    if not args.quantize:
+        return None
+    scheme, colon, size = args.quantize.partition(":")
+    group = int(size) if size.isdecimal() else size
+    return Request.of(scheme, None, args.keep_plain, group if colon else None)
 
 
 def transformed(checkpoint: Checkpoint, args: argparse.Namespace) -> Checkpoint:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import argparse
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from math import prod
 from typing import Any
 
-from .._core.checkpoint import Checkpoint
+from .._core.checkpoint import Checkpoint, contents_of
+from .._core.errors import UnsupportedError
 from .._core.messages import quoted, redacted
+from .._core.quantized import signs
 from .._core.tensor.table import TensorInfo
 from .._edit.diff import Change, Diff, diff
 from .._edit.merge import merge
@@ -68,6 +71,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     a, b = sources.open_all([args.a, args.b], args)
+    are_quantized = [bool(signs.companions(contents_of(side).table)) for side in (a, b)]
+    if sum(are_quantized) == 1:  # only the values that it stands for can be compared
+        with suppress(UnsupportedError):
+            a, b = (
+                side.dequantize("float32") if is_it else side
+                for side, is_it in zip((a, b), are_quantized, strict=True)
+            )
+            say(f"{'AB'[are_quantized[1]]} is quantised, and is compared as float32.", error=True)
     if args.select:
         merge(a, b, on_conflict="first").select(*args.select)  # each must match a side
         a, b = (side.select(*args.select, strict=False) for side in (a, b))

@@ -12,7 +12,7 @@ from .._core.checkpoint import Checkpoint, contents_of
 from .._core.display.outline import Node, counted, human_size, outline, runs
 from .._core.tensor.table import TensorInfo
 from .._deltas.opening import Delta
-from . import delta, sources
+from . import delta, pipelines, sources
 from .stats import Stats, measure
 from .terminal import (
     SEE_JSON,
@@ -57,9 +57,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    [checkpoint] = sources.open_all(
-        [args.source], args, takes_delta=not args.stats, reads_data=args.stats
-    )
+    if parts := pipelines.parts_of(args.source, args):
+        checkpoint = pipelines.opened_whole(parts)
+    else:
+        [checkpoint] = sources.open_all([args.source], args, not args.stats, args.stats)
     contents = contents_of(checkpoint)
     if contents.delta is not None:
         delta.show(Delta(contents, contents.label), args.select, args.json)

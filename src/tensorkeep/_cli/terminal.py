@@ -35,7 +35,7 @@ def describe(error: Exception) -> str:
         message = str(error)
     else:
         message = f"{type(error).__name__}: {error}"
-    return redacted(message)
+    return redacted(" ".join([message, *getattr(error, "__notes__", ())]))
 
 
 def say(line: str = "", error: bool = False) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from itertools import chain
 from typing import Any
 
 from .._core.checkpoint import contents_of
@@ -12,7 +13,7 @@ from .._core.messages import quoted, redacted
 from .._core.reader.opener import open_with
 from .._edit.fingerprint import fingerprint
 from .._edit.verify import verify
-from . import sources
+from . import pipelines, sources
 from .stats import count_nonfinite
 from .terminal import SEE_JSON, describe, progress_bar, say, say_json, say_some
 
@@ -37,9 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     status, reports = 0, []
-    for name in args.sources:
+    parts = [pipelines.parts_of(name, args).values() or [(name, args)] for name in args.sources]
+    for name, its_args in chain.from_iterable(parts):
         try:
-            report = _verify(name, args)
+            report = _verify(name, its_args)
         except (
             OSError,
             FormatError,

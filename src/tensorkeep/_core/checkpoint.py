@@ -467,7 +467,8 @@ class Checkpoint(Mapping[str, T]):
         dtype : dtype
             The float type of the results, of 16 bits or more.
         config : dict, optional
-            The contents of config.json. By default that file is read from beside the source.
+            The contents of config.json. By default that file is read from beside the source,
+            unless `adapters.quantize` has left its config in the metadata.
 
         Raises
         ------
@@ -489,12 +490,13 @@ class Checkpoint(Mapping[str, T]):
         if target.family != "float" or target.bits < 16:
             raise ValueError(f"dequantize gives floats of 16 bits or more, not {target.name}.")
         if config is None:
-            found = dequantize.quantization_beside(contents_of(self).file)
+            contents = contents_of(self)
+            found = dequantize.carried(contents) or dequantize.quantization_beside(contents.file)
         elif isinstance(config, Mapping):
             found = dequantize.quantization_of(config)
         else:
             raise TypeError(f"config is the contents of config.json, not {quoted(config)}.")
-        return self._then(dequantize.dequantize, found, target)
+        return Checkpoint(dequantize.dequantized(contents_of(self), found, target), self._options)
 
     def transpose(
         self, where: Where, axes: Iterable[int] | None = None, *, strict: bool = True

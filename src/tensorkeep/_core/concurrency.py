@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 from .messages import quoted
 
@@ -74,3 +75,27 @@ class ProcessLock:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProcessLock, ()
+
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """The processes that take part in a save. This base class is one process by itself."""
+
+    rank, size = 0, 1
+
+    def share(self, work: Callable[[], Any]) -> list[Any]:
+        """Each rank's result of `work`. If it raises on any rank, this raises on all."""
+        return [work()]
+
+    def all_or_none(self, work: Callable[[], T]) -> T:
+        """As `share`, for a result that stays here."""
+        results: list[T] = []
+        self.share(lambda: results.append(work()))
+        return results[0]
+
+    def by_the_first(self, work: Callable[[], T]) -> T:
+        """Rank 0 runs `work`, and every rank gets its result."""
+        result: T = self.share(lambda: None if self.rank else work())[0]
+        return result

@@ -16,13 +16,13 @@ from contextvars import Context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .._core.concurrency import ProcessLock
+from .._core.concurrency import ProcessLock, Ranks
 from .._core.errors import add_note, public
 from .._core.header.dtypes import Array
 from .._core.storage.location import Location
-from .._core.writer.options import Destination, SaveKeywords, SaveOptions, destination
+from .._core.writer.options import Destination, Make, SaveKeywords, SaveOptions, destination
 from .._core.writer.plan import plan
-from .._core.writer.prepared import Make, Prepared, Ranks
+from .._core.writer.prepared import Prepared
 from .._core.writer.writing import SaveResult
 from .._state.recording import taken_apart
 from . import snapshot

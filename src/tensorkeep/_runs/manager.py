@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from .._core.concurrency import Ranks
 from .._core.errors import Error, FormatError, public
 from .._core.messages import quoted
 from .._core.reader.opener import PathOrURL
@@ -16,7 +17,6 @@ from .._core.storage.local import LocalPath
 from .._core.storage.locating import locate
 from .._core.storage.location import Location
 from .._core.writer.options import SaveKeywords, SaveOptions
-from .._core.writer.prepared import Ranks
 from .._core.writer.writing import SaveResult
 from .._state.recording import taken_apart
 from .._state.restore.api import Request, run

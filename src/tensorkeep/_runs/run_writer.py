@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from contextlib import ExitStack, suppress
 
-from .._core.concurrency import ProcessLock, capped
+from .._core.concurrency import ProcessLock, Ranks, capped
 from .._core.errors import Error, FormatError, UnsupportedError, add_note
 from .._core.messages import listed, quoted
 from .._core.storage.location import Location
-from .._core.writer.prepared import Prepared, Ranks
+from .._core.writer.prepared import Prepared
 from .._core.writer.writing import SaveResult
 from . import steps
 from .reuse import Reuse

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from .._core import frameworks
+from .._core.concurrency import Ranks
 from .._core.header import notes, skeleton
 from .._core.header.skeleton import Slot
 from .._core.messages import quoted
 from .._core.tensor.nesting import record_of
 from .._core.writer.plan import WithTree
-from .._core.writer.prepared import Ranks
 from . import generators, identities, per_rank, type_notes, uniting
 from .flat import add_new
 from .nodes import (

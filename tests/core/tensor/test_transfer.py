@@ -39,7 +39,7 @@ class Distant(Buffer):
     """Read as a URL is, and it notes each request."""
 
     needs, gap = DISTANT, 16
-    view, fetch = Source.view, Source.fetch
+    view, borrow = Source.view, Source.borrow
 
     def __init__(self, data):
         super().__init__(data, "copy")

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from ..errors import FormatError, UnsupportedError
+from ..header import jsontext
 from ..header.dtypes import BY_CODE, DType
 from ..messages import advice, listed, quoted
 from ..storage.configs import read_config
 from ..storage.location import Location
 from ..tensor.base import Tensor, readable
+from ..tensor.contents import Contents, Origin
 from ..tensor.rounding import cast
 from ..tensor.table import Entry, Table
 from . import signs
@@ -23,6 +26,8 @@ from .schemes import (
     refusal,
 )
 
+CARRIED = "quantization_config"  # the metadata key in which `adapters.quantize` leaves its config
+
 # The scales of activations and of the attention cache, which mean nothing beside plain weights.
 # Some models have real parameters with such names.
 _ACTIVATIONS = re.compile(
@@ -33,6 +38,21 @@ _ACTIVATIONS = re.compile(
 _WITH_ACTIVATIONS = ("fp8", "mxfp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
 # AWQ divides an activation's output by this, so in a plain model the next layer must.
 _AWQ_DIVISOR = re.compile(r"(.*)\.(act|gelu_impl|act_fn|activation_fn)\.scales", re.DOTALL)
+
+
+def carried(contents: Contents) -> dict[str, Any] | None:
+    if (text := contents.metadata.get(CARRIED)) is None:
+        return None
+    config = jsontext.decode(text.encode(), f"The metadata key {CARRIED}")
+    return config if isinstance(config, dict) and "quant_method" in config else None
+
+
+def dequantized(source: Contents, config: Config | None, target: DType) -> Contents:
+    origin = Origin(dequantized, (config, target), [source])
+    result = source.derive(dequantize(source.table, config, target), origin)
+    result.metadata = {key: value for key, value in source.metadata.items() if key != CARRIED}
+    result.is_dequantized = True
+    return result
 
 
 def quantization_beside(file: Location | None) -> Config | None:

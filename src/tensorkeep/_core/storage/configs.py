@@ -20,7 +20,7 @@ def read_config(file: Location | None, name: str) -> dict[str, Any] | None:
     return None if source is None else parse_config(source)
 
 
-def parse_config(source: Source) -> dict[str, Any]:
+def parse_json(source: Source) -> Any:
     if source.size > limits.CONFIG_BYTES:
         raise FormatError(
             f"{source.label} is past the limit of {limits.CONFIG_BYTES:,} bytes for a config."
@@ -29,11 +29,14 @@ def parse_config(source: Source) -> dict[str, Any]:
     jsontext.check_size(data, source.label, limits.JSON_DEPTH, limits.JSON_VALUES)
     try:
         # Not our strict parser: configs hold Infinity, and editors add a byte order mark.
-        config = json.loads(data)
+        return json.loads(data)
     except ValueError as error:
         raise FormatError(
             f"{source.label} is not valid JSON: {error}. Download it again."
         ) from None
-    if not isinstance(config, dict):
+
+
+def parse_config(source: Source) -> dict[str, Any]:
+    if not isinstance(config := parse_json(source), dict):
         raise FormatError(f"{source.label} is not a JSON object. Download it again.")
     return config

@@ -55,10 +55,10 @@ class LocalPath(Location):
 
             windows.check_can_replace(self.path)
 
-    def locked(self) -> AbstractContextManager[object]:
+    def locked(self, name: str | None = None) -> AbstractContextManager[object]:
         from . import locks
 
-        return locks.locked(self.path)
+        return locks.locked(self.path, name or locks.NAME)
 
     def claimed(self) -> AbstractContextManager[object]:
         from . import locks

@@ -123,7 +123,7 @@ class Location:
     def make_folder(self) -> None:
         raise NotImplementedError
 
-    def locked(self) -> AbstractContextManager[object]:
+    def locked(self, name: str | None = None) -> AbstractContextManager[object]:
         """Keep other writers out of this folder within the block, if its store has locks."""
         return nullcontext()
 

@@ -14,6 +14,7 @@ from typing import Any
 from .atomic import LACKING
 
 NAME = ".tensorkeep-lock"  # for one save, which others wait for
+FOLDER = ".tensorkeep-folder-lock"  # the same, around a save and the files that go with it
 CLAIM = ".tensorkeep-claim"  # for a whole run, so others are refused
 
 # Threads take turns here, so that one that would wait for itself is found out.

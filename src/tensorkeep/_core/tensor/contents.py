@@ -37,6 +37,7 @@ class Contents:
     is_rooted = False  # whether its reader has applied `root`
     has_checksums = False  # whether a source records ours, and they are checked
     is_foreign = False  # whether a source is of a format whose own writer overwrites in place
+    is_dequantized = False  # whether `dequantize` made it, so that its config no longer holds
     dropped: tuple[list[str], ...] = ()  # the source names that each `select` has left out
     delta: dict[str, Any] | None = None  # the fields of its record, if the source is a delta
     _trees: tuple[SourceTree, ...] = ()  # after a transform: the trees that `nesting` is made from
@@ -93,6 +94,7 @@ class Contents:
         for source in sources:
             self.has_checksums |= source.has_checksums
             self.is_foreign |= source.is_foreign
+            self.is_dequantized |= source.is_dequantized
         return self
 
     def then(self, step: Callable[..., Table], *arguments: Any) -> Contents:

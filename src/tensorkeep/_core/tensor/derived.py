@@ -219,6 +219,7 @@ class Operation:
 
     elementwise = True
     scratch = 0  # bytes for each element that `compute` holds, besides its arguments and result
+    least_box = 1  # as for a tensor
     most_held = 1 << 62  # bytes of local arguments that are worth holding for a transposed result
 
     def recipe(self) -> Any:
@@ -267,6 +268,9 @@ class Computed(Derived):
         part = type(self)(operation, inputs, spec)
         part._region, part._box, part._corners, part._width = region, box, corners, self._width
         return part
+
+    def least_box(self) -> int:
+        return self.operation.least_box
 
     def is_scattered(self) -> bool:
         size = sum(

@@ -324,6 +324,9 @@ class Table(Entries):
             offsets = list(map(add, map(bases.get, items), offsets))
         return len(set(offsets)) == len(items)
 
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: spec.shape for name, spec in zip(self.names, self.specs, strict=True)}
+
     def aliases(self, views: bool = True) -> dict[str, str]:
         """Name -> the first name of the same tensor, or of the tensor it is a recorded view of."""
         if self.is_untied or self.surely_untied():

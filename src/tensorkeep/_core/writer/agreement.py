@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..concurrency import USER_CODE
+from ..concurrency import USER_CODE, Ranks
 from ..messages import listed
 from ..storage.locating import resolved
 from ..storage.location import Location
@@ -13,7 +13,6 @@ from ..tensor.checksum import sha256
 from .emitting import digests
 from .options import SaveOptions
 from .plan import FilePlan
-from .prepared import Ranks
 
 # What must be the same on every rank: of each tensor, and of all the rest.
 Summary = tuple[dict[str, Any], str]

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import AllgatherOptions
 
+from ..concurrency import Ranks
 from ..errors import Error
 from ..header.dtypes import Array
 from ..messages import quoted
-from .prepared import Ranks
 
 _PATIENCE = timedelta(minutes=30)  # for the ranks to meet: torch's own default
 # For each collective. A rank may write or commit for hours, and one that dies is noticed at once.

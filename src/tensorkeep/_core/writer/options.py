@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypedDict, get_args
 
 import numpy as np
 
 from ..checkpoint import options_of
-from ..concurrency import checked_cap
+from ..concurrency import Ranks, checked_cap
 from ..errors import warn
 from ..header import codec, records
 from ..header.dtypes import Array
@@ -35,6 +35,7 @@ class Writable(Protocol):
     def write(self, data: bytes, /) -> Any: ...
 
 
+Make = Callable[[Ranks], Any]  # gives the tensors of a save; all the ranks call it together
 Destination = PathOrURL | Writable | BytesLike | Array
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Hashable
 
 from ..storage.location import Location
 from ..storage.sinks import FileSink
@@ -12,33 +11,6 @@ from .emitting import digests
 from .options import SaveOptions
 from .plan import SavePlan
 from .writing import SaveResult, write
-
-T = TypeVar("T")
-
-
-class Ranks:
-    """The processes that take part in a save. This base class is one process by itself."""
-
-    rank, size = 0, 1
-
-    def share(self, work: Callable[[], Any]) -> list[Any]:
-        """Each rank's result of `work`. If it raises on any rank, this raises on all."""
-        return [work()]
-
-    def all_or_none(self, work: Callable[[], T]) -> T:
-        """As `share`, for a result that stays here."""
-        results: list[T] = []
-        self.share(lambda: results.append(work()))
-        return results[0]
-
-    def by_the_first(self, work: Callable[[], T]) -> T:
-        """Rank 0 runs `work`, and every rank gets its result."""
-        result: T = self.share(lambda: None if self.rank else work())[0]
-        return result
-
-
-# Gives the tensors of a save. All the ranks call it together.
-Make = Callable[[Ranks], Any]
 
 
 class Prepared:

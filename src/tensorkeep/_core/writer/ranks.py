@@ -20,9 +20,9 @@ from .emitting import digests
 from .gathering import gathered
 from .groups import Group
 from .intake import Watch
-from .options import Destination, SaveOptions, destination
+from .options import Destination, Make, SaveOptions, destination
 from .plan import plan
-from .prepared import Make, Prepared
+from .prepared import Prepared
 from .publishing import publish
 from .rounds import Rounds
 from .workers import check_arrived, write_staged

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..concurrency import capped
+from ..concurrency import Ranks, capped
 from ..errors import public
 from ..storage.sinks import BytesSink
 from ..tensor.transfer import Progress
 from .emitting import emit
 from .intake import Watch
-from .options import Dedup, Destination, SaveOptions, destination
+from .options import Dedup, Destination, Make, SaveOptions, destination
 from .plan import FilePlan, plan
-from .prepared import Make, Ranks
 from .writing import SaveResult, write
 
 if TYPE_CHECKING:

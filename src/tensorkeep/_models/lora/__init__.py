@@ -1,9 +1,7 @@
 """Merges a LoRA into its base model.
 
-files        reads an adapter, as peft, diffusers and kohya write it
+parts        reads an adapter, as peft, diffusers, kohya and mlx-lm write it
 placing      finds where each of its parts goes, by the base's own names
-live         asks transformers what the model is called and how it is laid out once loaded
-conversion   turns stored tensors into those live ones, and back
-applying     chooses between those two ways
+applying     chooses between those, and the names that transformers gives them once loaded
 merging      adds the factors to a weight, lazily
 """

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..._core.checkpoint import Checkpoint, contents_of, options_of
 from ..._core.errors import warn
@@ -16,12 +16,9 @@ from ..._core.tensor.contents import Contents, Origin
 from ..._core.tensor.equality import are_equal
 from ..._core.tensor.table import Rule, Table
 from ..._core.transform.names import apply_rule
+from ..conversion import LiveModel
 from . import applying
 from . import parts as lora_files
-from .conversion import LiveModel
-
-if TYPE_CHECKING:
-    pass
 
 
 def lora(
@@ -35,12 +32,12 @@ def lora(
 
     Each tensor is placed by its name. Where that fails, or a tied tensor is changed, transformers
     is asked how it loads the model. That needs the extra `transformers`, and a config.json beside
-    the base.
+    the base. If it cannot be asked, and names alone might give another result, this raises.
 
     Parameters
     ----------
     source : source
-        A peft folder, or a kohya or diffusers file.
+        A folder of peft or mlx-lm, or a kohya or diffusers file.
     scale : float
         Multiplies the update, on top of the adapter's own alpha.
     rename : list of (pattern, replacement) or callable

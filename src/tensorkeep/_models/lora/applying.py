@@ -11,9 +11,9 @@ from ..._core.messages import advice, listed, quoted
 from ..._core.quantized import signs
 from ..._core.tensor.base import Tensor
 from ..._core.tensor.table import Table
-from . import live
-from .conversion import LiveModel, LiveTable
-from .parts import TASK_HEAD, Adapter, Replacement
+from .. import live
+from ..conversion import LiveModel, LiveTable
+from .parts import TASK_HEAD, Adapter
 from .placing import Placing, UnplacedError
 
 HEAD = "lm_head.weight"
@@ -46,16 +46,17 @@ def apply(
     except ValueError as error:
         failure = error
     try:
-        shapes = {name: spec.shape for name, spec in zip(base, base.specs, strict=True)}
-        for number, model in enumerate(live.models(config, peft_config, shapes)):
+        for number, built in enumerate(live.models(config, peft_config)):
             try:
+                model = built.described(base.shapes())
                 return by_model(base, adapter, scale, config, _true_ties(base, model, are_equal))
             except ValueError as error:
                 failure = failure if number else error
     except live.UnknownModelError as error:
         way_out = f" If transformers gives them other names, {error}."
-    if named:
-        return named
+        if named:
+            _refuse_guess(base, named.table, config, str(error))
+            return named
     assert failure
     if not isinstance(failure, UnplacedError):
         raise failure
@@ -63,6 +64,27 @@ def apply(
         f"{failure}{way_out} Give the adapter the checkpoint's names with "
         f"{advice('rename=', '--lora-rename')}, or select the part of it that is for this one."
     )
+
+
+def _refuse_guess(base: Table, result: Table, config: Config, to_ask: str) -> None:
+    """Raise unless names alone give what transformers would."""
+    if new := [n for n in result if n not in base and n != HEAD and not TASK_HEAD.search(n)]:
+        raise ValueError(
+            f"The adapter's {listed(new, 5)} match no name of the checkpoint, which may have them "
+            f"under others. To find out, {to_ask}. Or give them the checkpoint's names with "
+            f"{advice('rename=', '--lora-rename')}."
+        )
+    sizes = _vocabularies(base, config)
+    tables = [n for n, shape in base.shapes().items() if len(shape) == 2 and shape[0] in sizes]
+    tables += [HEAD] * (HEAD in result and HEAD not in base)
+    changed = [n for n in tables if n in base and base[n].tensor.key() != result[n].tensor.key()]
+    if changed and len(tables) < (4 if config.get("is_encoder_decoder") else 2):
+        raise ValueError(
+            f"The adapter changes {quoted(changed[0])}, and the model may tie that to a layer that "
+            f"is not stored, which must not change. To find out, {to_ask}. Or first add that "
+            "layer, as with "
+            + advice(f"Checkpoint.tie({HEAD!r}, {changed[0]!r}).", f"--tie {HEAD} {changed[0]}.")
+        )
 
 
 def _vocabularies(base: Table, config: Config) -> set[Any]:
@@ -101,25 +123,7 @@ def by_name(base: Table, adapter: Adapter, scale: float, config: Config) -> Appl
     ties: dict[str, list[str]] = {}
     for name, target in table.aliases(views=False).items():
         ties.setdefault(target, [target]).append(name)
-    warnings = list(_untied(result, list(ties.values())))
-    is_trained = any(
-        placing.find(change.target) == implied
-        and (not isinstance(change, Replacement) or change.is_copy)
-        for change in adapter.targets()
-    )
-    if implied and HEAD not in result and is_trained:
-        warnings.append(
-            f"The adapter changes {quoted(implied)}. If the model ties its output layer to that, "
-            "the output layer changes too, as it does not under the adapter alone. To keep it as "
-            "it was, first add it with "
-            + advice(f"Checkpoint.tie({HEAD!r}, {quoted(implied)}).", f"--tie {HEAD} {implied}.")
-        )
-    if new := [name for name in result if name not in table and not TASK_HEAD.search(name)]:
-        warnings.append(
-            f"The adapter's {listed(new, 5)} are added as new tensors. If the checkpoint has them "
-            f"under other names, pass {advice('rename=', '--lora-rename')} to replace those."
-        )
-    return Applied(result, warnings, None)
+    return Applied(result, list(_untied(result, list(ties.values()))), None)
 
 
 def _implied_head(base: Table, config: Config) -> str | None:

@@ -12,7 +12,7 @@ from ..._core.tensor.base import Reindex, Tensor
 from ..._core.tensor.derived import Same, Tiled
 from ..._core.tensor.equality import are_equal
 from ..._core.tensor.rounding import cast
-from .conversion import part
+from ..conversion import part
 from .parts import Replacement
 
 

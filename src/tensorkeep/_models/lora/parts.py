@@ -11,8 +11,9 @@ from ..._core.errors import FormatError, UnsupportedError
 from ..._core.header import jsontext
 from ..._core.messages import listed, quoted
 from ..._core.tensor import loading
-from ..._core.tensor.base import Tensor, readable
+from ..._core.tensor.base import Reindex, Tensor, readable
 from ..._core.tensor.contents import Contents
+from ..._core.tensor.table import Table
 
 CONFIG_FILE = "adapter_config.json"
 PEFT = "base_model.model."
@@ -24,7 +25,7 @@ FACTOR = re.compile(
     r"|(?P<up>\.lora_B(?:\.default)?\.weight|[._]lora[._]up\.weight|\.lora_embedding_B)"
     r"|(?P<bias>\.lora_B\.bias)|(?P<magnitude>\.lora_magnitude_vector(?:\.weight)?)|(?P<alpha>\.alpha))"
 )
-_OTHER_KINDS = re.compile(r"\.(hada_|lokr_|oft_|lora_mid|dora_scale|diff$|diff_b$|lora_[abE]$)")
+_OTHER_KINDS = re.compile(r"\.(hada_|lokr_|oft_|lora_mid|dora_scale|diff$|diff_b$|lora_E$)")
 # Any other option that is on changes what the factors mean, or presumes an altered base.
 _OPTIONS = re.compile(
     r"use_(?!rslora$|dora$).*|(?!eva_|megatron_).*_config"
@@ -63,6 +64,8 @@ class Update:
     def strength(self, parameter: str | None = None, experts: int = 1) -> float:
         """alpha over the rank. `parameter` is the one that `target_parameters` meant, if any."""
         config, down = self.config, self.parts["down"]
+        if not down.spec.size:  # merging says what is wrong with that
+            return 1.0
         rank = down.shape[0] // experts if down.shape else 0
         key = self.module if parameter is None else f"{self.module}.{parameter}"
 
@@ -124,6 +127,8 @@ def read(
 ) -> Adapter:
     """`config` is that of a peft folder. `renamed` has the caller's names for some targets."""
     table = contents.table
+    if any(name.endswith(".lora_a") for name in table):
+        table, config = _of_mlx(table, config)
     if others := list(filter(_OTHER_KINDS.search, table)):
         raise UnsupportedError(
             f"The tensors {listed(others, 3)} are not plain LoRA, and only that can be merged. "
@@ -144,7 +149,7 @@ def read(
         if found and not (is_peft and found.lastgroup == "alpha"):
             key = found["prefix"], found["module"]
             if key not in updates:
-                module = re.sub(r"(\.base_layer)+$", "", key[1])
+                module = key[1].replace(".base_layer", "")
                 depth = key[1].count(".base_layer")
                 item = config or _config_in(contents.metadata, key[0])
                 updates[key] = Update(module, f"{module}.weight", depth, item)
@@ -167,6 +172,32 @@ def read(
     for part in adapter.targets():
         part.target = renamed.get(part.target, part.target)
     return adapter
+
+
+def _of_mlx(table: Table, config: Mapping[str, Any] | None) -> tuple[Table, Mapping[str, Any]]:
+    """mlx-lm's factors are ours transposed, and its config gives the strength itself."""
+    fields = (config or {}).get("lora_parameters")
+    if not isinstance(fields, Mapping) or {type(fields.get(k)) for k in ("rank", "scale")} - {
+        int,
+        float,
+    }:
+        raise FormatError(
+            f"This is an adapter of mlx-lm, and only lora_parameters in its {CONFIG_FILE} says how "
+            "strongly it counts. Put that file beside it."
+        )
+    ends = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
+    tensors = {}
+    for name, (tensor, _) in table.items():
+        module, _, end = name.rpartition(".")
+        if len(tensor.shape) > 2:
+            raise UnsupportedError(
+                f"{quoted(name)} is for experts that mlx-lm has stacked under names of its own. "
+                "Merge this adapter with mlx_lm.fuse."
+            )
+        turned = Reindex.of(tensor.shape, axes=tuple(range(len(tensor.shape)))[::-1])
+        tensors[f"{module}.{ends.get(end, end)}"] = readable(tensor).reindex(turned)
+    config = {"r": fields["rank"], "lora_alpha": fields["scale"] * fields["rank"]}
+    return Table.of_tensors(tensors), config
 
 
 def _read_strength(update: Update) -> None:

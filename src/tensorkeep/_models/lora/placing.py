@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection
+from itertools import product
 
 from ..._core.messages import listed, quoted
 from ..._core.tensor.base import Tensor
 from ..._core.tensor.table import Entry, Table
 from ..._core.transform.choice import changed
+from ..conversion import LiveModel
 from . import weights
-from .conversion import LiveModel
 from .frozen import Adapted, with_frozen_rows
 from .parts import TASK_HEAD, Adapter, Replacement, Update
 
-_WRAPPER = re.compile(r"^(model\.diffusion_model|[^.]+)\.")
+# What a single file of Stable Diffusion has before a part's names, or else any one module.
+_WRAPPER = re.compile(
+    r"^(model\.diffusion_model|(cond_stage_model|conditioner\.embedders\.0)\.transformer|[^.]+)\."
+)
 _ANY_HEAD = re.compile(rf"{TASK_HEAD.pattern}|head\.")
 
 
@@ -37,8 +41,9 @@ class _Names:
         for spelling in (name, _WRAPPER.sub("", name)):
             if spelling in self._table and "." in spelling:
                 return spelling
-        for flat in self._flat:
-            if found := flat.get(name.replace(".", "_")):
+        # transformers 5 saves a CLIP text encoder without that module's name.
+        for flat, spelling in product(self._flat, (name, name.removeprefix("text_model_"))):
+            if found := flat.get(spelling.replace(".", "_")):
                 return found[0] if len(found) == 1 else None
         return None
 
@@ -134,7 +139,7 @@ class Placing:
         return changed(table, new).replace({}, list(added.items()))
 
     def _in_place_of(self, old: Tensor, place: str, new: Replacement, is_trained: bool) -> Tensor:
-        is_head = _ANY_HEAD.search(place) is not None
+        is_head = is_trained or _ANY_HEAD.search(place) is not None
         may_resize = is_head or bool(old.shape and old.shape[0] in self._vocabularies)
         tensor = weights.replaced(old, place, new, may_resize)
         if new.is_frozen and not is_trained:
@@ -156,9 +161,9 @@ class Placing:
         names = self._by_module.get(module, [])
         names = [name for name in names if update.targets_parameter(name.rpartition(".")[2])]
         if not names:
-            return self.find(update.target), "weight" if update.targets_parameter(
-                "weight"
-            ) else None
+            # A MultiheadAttention has no weight of that name.
+            place = self.find(update.target) or self.find(f"{module}.in_proj_weight")
+            return place, "weight" if update.targets_parameter("weight") else None
         if self._model:  # the last parameter has the outermost wrapper
             names = names[::-1][update.depth :][:1]
         else:

@@ -13,10 +13,11 @@ from ..._core.tensor.derived import Tiled
 from ..._core.tensor.reshaping import reshape
 from ..._core.tensor.rounding import cast
 from ..._core.tensor.stored import InMemory
-from .conversion import part, stacked, unstacked
+from ..conversion import part, stacked, unstacked
 from .merging import merged
 from .parts import Replacement, Update
 
+_UNGATHERED = "DeepSpeed ZeRO-3 leaves it so unless the weights are gathered: save it again."
 _ONE = InMemory(np.ones((1, 1), np.float32), "")
 
 
@@ -69,6 +70,18 @@ def with_factors(
     if weight.spec.element.family != "float" or weight.spec.element.bits <= 8:
         raise ValueError(
             f"Tensor {quoted(name)} is {weight.spec}, which is quantised. {signs.way_out()}"
+        )
+    if not (down.spec.size and up.spec.size):
+        raise ValueError(f"The adapter's factors for {quoted(name)} are empty. {_UNGATHERED}")
+    if (
+        len(weight.shape) > 2
+        and min(len(up.shape), len(down.shape)) > 2
+        and up.shape[1] < down.shape[0]
+    ):
+        raise ValueError(
+            f"Tensor {quoted(name)} is a grouped convolution, and its adapter mixes the groups' "
+            "inputs. No such weight can do that, so it cannot be merged, by peft either. Keep the "
+            "adapter apart."
         )
     if min(len(part.shape) for part in (weight, down, up)) < 2 or not weight.spec.size:
         raise misfit(name, weight, update)
@@ -126,9 +139,7 @@ def replaced(old: Tensor | None, name: str, new: Replacement, may_resize: bool) 
         fits = shape == old.shape or (may_resize and is_alike and bool(tensor.spec.size))
     if not fits:
         why = (
-            "Check that the adapter was trained on this model."
-            if tensor.spec.size
-            else "DeepSpeed ZeRO-3 leaves it so unless the weights are gathered: save it again."
+            "Check that the adapter was trained on this model." if tensor.spec.size else _UNGATHERED
         )
         there = "" if old is None else f", and {quoted(name)} is {old.spec}"
         rows = "" if new.rows is None else f" for the rows {listed(new.rows, 5)}"

@@ -1,6 +1,12 @@
-"""Model folders as transformers reads them: the weights, a config that fits them, and the rest.
+"""Model folders as their loaders read them: the weights, a config that fits them, and the rest.
 
-config   edits config.json to follow from the new weights
-files    chooses the other files, such as the tokenizer's
-saving   `save_pretrained`, which writes all three
+naming       gives a training step the names that its base has
+config       makes the few edits of config.json that follow from the new weights
+layers       those among them that follow from layers that moved
+checking     builds the result with transformers, and compares it with the weights
+side_files   chooses the other files, such as the tokenizer's
+folder       puts those together, before anything is written
+committing   replaces a folder's files as one unit
+saving       `save_pretrained`
+pipeline     a diffusers pipeline, which is a folder of such folders
 """

@@ -1,47 +1,27 @@
-"""`save_pretrained`, and the same work for `convert --copy-files`."""
+"""`save_pretrained`."""
 
 from __future__ import annotations
 
-import json
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ..._core.checkpoint import Checkpoint, contents_of
-from ..._core.errors import add_note, public, warn
-from ..._core.header.dtypes import U8, Spec
+from ..._core.errors import public
 from ..._core.header.index import Naming
-from ..._core.messages import quoted
 from ..._core.options import OpenOptions
-from ..._core.reader import arrays
 from ..._core.reader.opener import PathOrURL, open, read_location
-from ..._core.storage.configs import read_config
-from ..._core.storage.locating import locate, resolved
+from ..._core.storage.locating import locate
 from ..._core.storage.location import Location
-from ..._core.storage.source import Buffer, Source
-from ..._core.tensor.base import Tensor
-from ..._core.tensor.derived import Untied
-from ..._core.tensor.equality import are_equal
-from ..._core.tensor.stored import Stored
-from ..._core.tensor.table import Table
-from ..._core.tensor.transfer import transfer
-from ..._core.transform.choice import changed
-from ..._core.writer.aliasing import find_aliases
-from ..._core.writer.emitting import IntoSink
+from ..._core.tensor.contents import Contents
 from ..._core.writer.options import SaveKeywords, SaveOptions, destination
-from ..._core.writer.plan import TORCH_METADATA, SavePlan, plan
-from ..._core.writer.writing import SaveResult, write
-from ..lora.parts import CONFIG_FILE as ADAPTER_CONFIG
-from ..lora.parts import FACTOR
+from ..._core.writer.writing import SaveResult
 from . import side_files
-from .config import Edit
+from .folder import ModelFolder
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_ASIDE = ".config.json.replaced"
 
 
 @public
@@ -56,11 +36,12 @@ def save_pretrained(
 ) -> SaveResult:
     """Save weights as a folder that transformers or vLLM can load, with a config that fits them.
 
-    The new names and shapes are compared with the base model's. What follows for certain is set in
-    config.json: the vocabulary size, the labels, `architectures`, the number of layers and the
-    lists that have an entry for each, the dtype, the tie of the output layer, and the end of
-    quantisation. Those changes go to the logger "tensorkeep", at the level INFO. Any other
-    difference is a warning. An alias that the config does not tie is written in full.
+    The new names and shapes are compared with the base model's. What follows from them is set in
+    config.json: the vocabulary size, the labels, `architectures`, the number of layers and the keys
+    that go by their numbers, the dtype, the tie of the output layer, and the quantisation. Those
+    changes go to the logger "tensorkeep", at the level INFO. If any name or shape differs, or a
+    layer has moved, transformers builds the result on the meta device, and that must fit the
+    weights. An alias that the config does not tie is written in full.
 
     Only the model is published. Of the other files, that is those that the libraries read, the code
     that `auto_map` names, the model card and the licence. The rest are logged, and stay behind. A
@@ -70,6 +51,8 @@ def save_pretrained(
     ----------
     tensors : mapping
         Anything that `save` takes. If they are a peft adapter's, the result is an adapter's folder.
+        The state of a live model gets its base's names, less the wrappers of DDP and
+        `torch.compile`. That of a whole peft model is merged.
     folder : path or URL
         Where to write. It may be the base's own folder.
     files_from : path or URL, or a list of them
@@ -78,6 +61,7 @@ def save_pretrained(
         stay behind.
     config : dict, optional
         Keys to set in config.json, with dots for nested ones, as in "text_config.vocab_size".
+        Where transformers cannot check the result, passing this says that you have.
     also : str or list of str
         Globs for more files to carry from those folders, such as `*.png`.
     **save_options
@@ -92,10 +76,11 @@ def save_pretrained(
     Raises
     ------
     ValueError
-        If the config is known to contradict the weights, a glob matches no file, or `folder` holds
-        an adapter's config and this is a whole model. Nothing has been written then.
+        If the config would not fit the weights, or that cannot be checked and our edits do not
+        explain every difference. Also if a glob matches no file, or `folder` holds an adapter's
+        config and this is a whole model. Nothing has been written then.
     OSError
-        If writing fails. The folder then has its old weights and config, or no config.json.
+        If writing fails. The folder is then all old or all new, or has no config.json.
 
     Examples
     --------
@@ -125,7 +110,7 @@ def save_pretrained(
     logins = [storage_options if str(path).startswith(f"{kind}://") else None for path in paths]
     folders = list(map(locate, paths, logins))
     globs = [also] if isinstance(also, str) else list(also)
-    model = ModelFolder(open(tensors), folders, _weights_in(folders[0]), config or {}, globs)
+    model = ModelFolder(open(tensors), folders, _weights_in(folders[0]), config, globs)
     given: Any = {key: value for key, value in save_options.items() if value is not None}
     options = SaveOptions.of({"max_shard_size": "5GB", "stem": model.stem} | given).checked(tensors)
     destination(target, options)
@@ -133,153 +118,12 @@ def save_pretrained(
         logging.getLogger("tensorkeep").info("Set in config.json: %s", model.edit.changed)
     if model.left:
         logging.getLogger("tensorkeep").info("Left behind (also= carries them): %s", model.left)
-    return model.save(target, target, options)
+    return model.save(target, options)
 
 
-def _weights_in(folder: Location) -> Table | None:
+def _weights_in(folder: Location) -> Contents | None:
     usual = [folder.child(name) for name in (Naming().single, Naming().index)]
     for location in usual if side_files.is_on_the_web(folder) else [folder]:
         with suppress(FileNotFoundError):
-            return read_location(location, OpenOptions("copy")).table
+            return read_location(location, OpenOptions("copy"))
     return None
-
-
-class ModelFolder:
-    """All that will be written. Every file is opened before the first write."""
-
-    def __init__(
-        self,
-        checkpoint: Checkpoint[Any],
-        folders: Sequence[Location],
-        base: Table | None,
-        given: Mapping[str, Any],
-        also: Sequence[str],
-    ) -> None:
-        if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
-            raise TypeError(
-                f"config maps keys of config.json to their values, not {quoted(given)}."
-            )
-        self.checkpoint, table = checkpoint, contents_of(checkpoint).table
-        is_adapter = any(".lora_" in name and FACTOR.fullmatch(name) for name in table)
-        sources, self.left = side_files.chosen(folders, is_adapter, also)
-        self.stem = "adapter_model" if ADAPTER_CONFIG in sources else None
-        self.edit: Edit | None = None
-        if side_files.CONFIG in sources or given:
-            config, adapters = _config(folders[0], side_files.CONFIG), []
-            if self.stem is None:
-                adapters = [_config(folder, ADAPTER_CONFIG) for folder in folders[1:]]
-            else:  # the config is that of the adapter's base
-                base = table = Table.of({})
-            file = contents_of(checkpoint).file
-            is_from_base = file is not None and resolved(file.parent()) == resolved(folders[0])
-            self.edit = Edit(config, base, table, given, list(filter(None, adapters)), is_from_base)
-            if self.edit.contradictions:
-                raise ValueError(
-                    f"The config would not fit the weights. {' '.join(self.edit.contradictions)}"
-                )
-            for message in self.edit.warnings:
-                warn(message)
-            if base is None:
-                warn(f"{folders[0].label} holds no weights to compare with, so check config.json.")
-        elif self.stem is None:
-            warn(f"{folders[0].label} holds no config.json, which transformers needs.")
-        self._is_plain = bool(self.edit and self.edit.is_dequantized)
-        self.files = {
-            name: source
-            for name, source in sources.items()
-            if not (self._is_plain and name in side_files.OF_QUANTIZATION)
-        }
-        if self.edit and self.edit.changed:
-            text = json.dumps(self.edit.config, indent=2) + "\n"
-            self.files[side_files.CONFIG] = Buffer(text.encode(), "view")
-
-    def replaced_in(self, folder: Location) -> tuple[set[str], set[str]]:
-        """The files of `folder` that a save will overwrite, and those that it will delete."""
-        present: set[str] = set()
-        with suppress(FileNotFoundError):
-            present = set(side_files.names_in(folder))
-        if ADAPTER_CONFIG in present and ADAPTER_CONFIG not in self.files:
-            raise ValueError(
-                f"{folder.label or '.'} holds {ADAPTER_CONFIG}, so transformers would load an "
-                "adapter from it, and not this model. Save to another folder."
-            )
-        # A file of the old tokenizer or quantisation would override, or outlive, the new.
-        stale = set(side_files.OF_QUANTIZATION) if self._is_plain else set()
-        if "tokenizer_config.json" in self.files:
-            stale.update(filter(side_files.is_of_tokenizer, present))
-        return present & self.files.keys(), (present & stale) - self.files.keys()
-
-    def plan(self, options: SaveOptions) -> SavePlan:
-        """An alias that the config does not tie is written in full: a loader would make it up."""
-        checkpoint, edit = self.checkpoint, self.edit
-        contents = contents_of(checkpoint)
-        aliases = find_aliases(contents.table, options.dedup)
-        apart = [
-            n for n, (to, view) in aliases.items() if view or not (edit and edit.is_tied(n, to))
-        ]
-        metadata = checkpoint.metadata if options.metadata is None else options.metadata
-        options = options._replace(metadata={**TORCH_METADATA, **metadata})
-        # Without its tree, whose plain values may be a run's arguments.
-        tensors = arrays.of_table(_untied(contents.table, apart)).reading(contents)
-        return plan(Checkpoint(tensors), options)
-
-    def save(self, target: Location, folder: Location, options: SaveOptions) -> SaveResult:
-        """Write the weights to `target`, and the other files into `folder`."""
-        planned, config = self.plan(options), folder.child(side_files.CONFIG)
-        (old, stale), is_aside = self.replaced_in(folder), False
-        new = {
-            name: source
-            for name, source in self.files.items()
-            if name not in old or not _holds(folder.child(name), source)
-        }
-
-        def set_aside() -> None:
-            # From here until the new config is written, the folder has none: never a wrong one.
-            nonlocal is_aside
-            if (
-                side_files.CONFIG in new
-                and side_files.CONFIG in old
-                and not folder.commits_at_once()
-            ):
-                is_aside = True
-                config.move(folder.child(_ASIDE), options.durable is not False)
-
-        try:
-            result = write(planned, target, options, set_aside)
-            for name in sorted(stale):
-                folder.child(name).remove()
-            for name in sorted(new, key=lambda name: name == side_files.CONFIG):
-                if "/" in name:
-                    folder.child(name).parent().make_folder()
-                durable = name in old if options.durable is None else options.durable
-                with folder.child(name).replacing(durable) as sink:
-                    sink.reserve(new[name].size)
-                    transfer(Table.of_tensors({name: _bytes_of(new[name])}), IntoSink(sink, 0))
-        except BaseException as error:
-            if is_aside:
-                add_note(
-                    error, f"The old config.json is now {_ASIDE}, as it may not fit the weights."
-                )
-            raise
-        if is_aside:
-            folder.child(_ASIDE).remove()
-        names = [str(folder.child(name)) for name in self.files]
-        size = result.nbytes + sum([source.size for source in self.files.values()])
-        return SaveResult([*names, *result.files], size, result.aliases)
-
-
-def _untied(table: Table, names: list[str]) -> Table:
-    return changed(table, {name: Untied(table[name].tensor) for name in names})
-
-
-def _config(folder: Location, name: str) -> dict[str, Any]:
-    return read_config(folder.child(name), name) or {}
-
-
-def _bytes_of(source: Source) -> Tensor:
-    return Stored(source, 0, Spec(U8, (source.size,)))
-
-
-def _holds(file: Location, source: Source) -> bool:
-    there = file.open("copy", keep_open=False)
-    return there.identity() == source.identity() or are_equal(_bytes_of(there), _bytes_of(source))

@@ -14,14 +14,16 @@ from fnmatch import fnmatchcase
 
 from ..._core import crew
 from ..._core.concurrency import request_threads
+from ..._core.errors import FormatError
 from ..._core.header import index, limits
 from ..._core.messages import advice, listed, quoted
 from ..._core.reader.folder import is_index
-from ..._core.storage.configs import parse_config
+from ..._core.storage.configs import parse_config, parse_json
 from ..._core.storage.location import Location
 from ..._core.storage.source import Source
-from ..lora.parts import CONFIG_FILE as ADAPTER_CONFIG
+from ..lora.parts import CONFIG_FILE
 
+ADAPTER_CONFIG = CONFIG_FILE
 CONFIG = "config.json"
 OF_QUANTIZATION = ("quantize_config.json", "quantization_config.json", "hf_quant_config.json")
 _TEMPLATES = "additional_chat_templates"
@@ -32,7 +34,7 @@ _OF_TOKENIZER = """
     target.spm target_vocab.json vocab-src.json vocab-tgt.json entity_vocab.json word_shape.json
     word_pronunciation.json prophetnet.tokenizer emoji.json byte_maps.json chat_template.jinja
 """.split()  # noqa: SIM905
-_OF_MODEL = f"""
+OF_MODEL = f"""
     {CONFIG} generation_config.json chat_template.json preprocessor_config.json normalizer.json
     processor_config.json video_preprocessor_config.json audio_tokenizer_config.json modules.json
     sentence_bert_config.json config_sentence_transformers.json scheduler_config.json
@@ -40,15 +42,20 @@ _OF_MODEL = f"""
 """.split()
 _PAPERS = re.compile(r"README\.md|(LICEN[CS]E|NOTICE|COPYING|USE_POLICY)([-_][\w-]*)?(\.md|\.txt)?")
 # A web server lists no folder, so it is asked for these.
-_USUAL = [*_OF_MODEL, *_OF_TOKENIZER, ADAPTER_CONFIG, "README.md", "LICENSE"]
+_USUAL = [*OF_MODEL, *_OF_TOKENIZER, ADAPTER_CONFIG, "README.md", "LICENSE"]
 _MAY_NAME_CODE = re.compile(r"(\w+_)?config\.json")
 # How transformers finds the files that a module of remote code needs.
 _IMPORT = re.compile(r"^\s*(?:from\s+\.(\w+)\s+import|from\s+\.\s+import\s+(\w+))", re.MULTILINE)
+_MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 
 def is_of_tokenizer(name: str) -> bool:
     return name in _OF_TOKENIZER or (name.startswith(f"{_TEMPLATES}/") and name.endswith(".jinja"))
+
+
+def is_read(name: str) -> bool:
+    return name in OF_MODEL or is_of_tokenizer(name)
 
 
 def is_on_the_web(folder: Location) -> bool:
@@ -82,7 +89,24 @@ def _is_wanted(name: str, is_base: bool, is_adapter: bool) -> bool:
         return is_adapter
     if name == CONFIG or _PAPERS.fullmatch(name):
         return is_base
-    return name in _OF_MODEL or is_of_tokenizer(name)
+    return is_read(name)
+
+
+def _of_modules(listing: Source, folder: Location) -> dict[str, Source]:
+    """The files in the subfolders that sentence-transformers lists, with their own weights."""
+    modules = parse_json(listing)
+    paths = [m.get("path") for m in modules if type(m) is dict] if type(modules) is list else []
+    files: dict[str, Source] = {}
+    for path in filter(None, paths):
+        if type(path) is not str or index.inside(path) != path:
+            raise FormatError(f"{listing.label} names {quoted(path)}, which is no subfolder.")
+        names = []
+        with suppress(FileNotFoundError):  # a module with no state may have no folder
+            names = names_in(folder.child(path))
+        weights = [n for n in _MODULE_WEIGHTS if n in names or is_on_the_web(folder)][:1]
+        wanted = [n for n in names if is_read(n) or n.endswith("_config.json")] + weights
+        files |= _opened(folder, [f"{path}/{name}" for name in wanted])
+    return files
 
 
 def _code_for(
@@ -129,6 +153,8 @@ def chosen(
         extra = [name for name in names if any(_matches(name, glob) for glob in also)]
         wanted = _opened(folder, [n for n in names if _is_wanted(n, not number, is_adapter)])
         wanted |= _code_for(wanted, folder, names) | _opened(folder, extra)
+        if "modules.json" in wanted:
+            wanted |= _of_modules(wanted["modules.json"], folder)
         # A tokenizer is one set: the base's chat_template.jinja would override a later template.
         if wanted.keys() & {"tokenizer.json", "tokenizer_config.json"}:
             files = {name: source for name, source in files.items() if not is_of_tokenizer(name)}
@@ -140,7 +166,8 @@ def chosen(
                 f"{advice('also=', '--also ')}{quoted(glob)} matches no file that can be carried. "
                 f"The others are {listed(sorted(seen - files.keys()))}."
             )
-    return files, sorted(name for name in seen - files.keys() if not name.startswith("."))
+    carried = {*files, *[name.partition("/")[0] for name in files]}
+    return files, sorted(name for name in seen - carried if not name.startswith("."))
 
 
 def _matches(name: str, glob: str) -> bool:

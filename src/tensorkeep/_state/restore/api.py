@@ -9,14 +9,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..._core.checkpoint import Checkpoint, contents_of, options_of
-from ..._core.concurrency import capped
+from ..._core.concurrency import Ranks, capped
 from ..._core.errors import RestoreError, public
 from ..._core.messages import listed, quoted
 from ..._core.options import SourceKeywords
 from ..._core.reader.opener import Openable, open_with
 from ..._core.storage.location import Location
 from ..._core.tensor.transfer import Progress
-from ..._core.writer.prepared import Ranks
 from ..nodes import (
     same_type_as,
 )

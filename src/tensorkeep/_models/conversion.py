@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from ..._core.errors import UnsupportedError
-from ..._core.messages import quoted
-from ..._core.tensor.base import Reindex, Tensor, readable
-from ..._core.tensor.derived import Tiled
-from ..._core.tensor.reshaping import reshape
-from ..._core.tensor.table import Entry, Table
-from ..._core.transform.choice import changed
+from .._core.errors import UnsupportedError
+from .._core.messages import quoted
+from .._core.tensor.base import Reindex, Tensor, readable
+from .._core.tensor.derived import Tiled
+from .._core.tensor.reshaping import reshape
+from .._core.tensor.table import Entry, Table
+from .._core.transform.choice import changed
 
 Groups = list[list[Tensor]]
 
@@ -119,6 +119,10 @@ class LiveTable:
             if held := [name for name in names if name in self._stored]:
                 entries |= {name: entries[held[0]] for name in names if name not in entries}
         self.table = Table.of(entries)
+
+    def has_all(self, table: Table) -> bool:
+        """Whether every stored tensor can be made from `table`, which has live names."""
+        return not self._refused and self._stored <= table.keys()
 
     def check_invertible(self, module: str) -> None:
         for name, operation in self._refused.items():
