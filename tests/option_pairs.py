@@ -54,6 +54,8 @@ class Model:
         if case.transform == "dequantize":
             self.arrays[CODES] = whole_numbers(6, 40).clip(-8, 8).astype("float8_e4m3fn")
             self.arrays[f"{CODES}_scale"] = np.array(0.5, "f4")
+        if case.transform == "quantize":
+            self.arrays[A][:, 0] = 448  # so that every scale is 1
         self.plain = dict(PLAIN) if case.tree else {}
         # A transform's source is a file that has them.
         self.has_checksums = bool(case.transform) if case.checksums is None else case.checksums
@@ -152,6 +154,11 @@ def dequantize(source, model):
     return source.dequantize("float32", config={"quant_method": "fp8"})
 
 
+def quantize(source, model):
+    model.arrays[A] = model.arrays[A].astype("float8_e4m3fn").astype("f4")
+    return source.adapt(tk.adapters.quantize("fp8", where=r"a\.weight")).dequantize("float32")
+
+
 def lora(source, model):
     down, up = LORA.values()
     model.arrays[A] = model.arrays[A] + up @ down
@@ -193,7 +200,8 @@ TRANSFORMS = {
     function.__name__: function
     for function in (
         *(select, rename, renumber, tie, cast, transpose, mapped, split, map_and_split, concat),
-        *(dequantize, lora, layout, merge, combine, combine_whole, delta, partition, unpartition),
+        *(dequantize, quantize, lora, layout, merge, combine, combine_whole, delta),
+        *(partition, unpartition),
     )
 }
 OPTIONS = {

@@ -133,7 +133,7 @@ def outputs(model, kind):
         "AudioClassification": {"input_values": (1, 16, 8)},
     }
     inputs = {k: torch.randn(s, generator=generator) for k, s in shapes.get(kind, {}).items()}
-    inputs = inputs or {"input_ids": tokens}
+    inputs = {key: value.to(model.dtype) for key, value in inputs.items()} or {"input_ids": tokens}
     with torch.no_grad():
         more = {"decoder_input_ids": tokens} if "Seq2Seq" in kind else {}
         return model.eval()(**inputs, **more).logits

@@ -153,6 +153,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("compressed_tensors")
 def test_the_publishing_guide_makes_models_that_compute_the_right_thing(published, peft, torch):
     from peft.utils.merge_utils import ties
 
@@ -176,6 +177,12 @@ def test_the_publishing_guide_makes_models_that_compute_the_right_thing(publishe
     for folder in ("slerp", "ties"):
         assert not any(load(folder, output_loading_info=True)[1].values())
         assert query(0) in tk.diff(page["base"], folder).changed
+
+    small, report = load("small", dtype="float32", output_loading_info=True)
+    with torch.no_grad():
+        error = small(tokens).logits.log_softmax(-1) - tuned.log_softmax(-1)
+    assert not any(report.values()) and error.norm() < tuned.log_softmax(-1).norm() / 20
+    assert tk.open("small")[query(0)].dtype == "float8_e4m3fn"
 
     x, y = np.eye(2, dtype="f4")
     assert np.allclose(page["slerp"](x, y, 1 / 3), [3**0.5 / 2, 0.5])

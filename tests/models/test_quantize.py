@@ -143,11 +143,12 @@ def sweep(torch, transformers, peft, compressed_tensors):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "phi3", "mixtral", "qwen3_vl_moe", "llama4_text", "llava", "gpt2", "bert"]
+    "name",
+    ["llama", "phi3", "mixtral", "qwen3_vl_moe", "llama4_text", "llava", "gpt2", "mamba", "t5"],
 )
 def test_the_folder_computes_what_its_dequantised_weights_do(sweep, name, tmp_path):
     results = sweep.trials(name, tmp_path)
-    refused = {"gpt2": SCHEMES, "mixtral": ["nvfp4"]}.get(name, [])
+    refused = {"gpt2": SCHEMES, "mixtral": ["fp8-block", "nvfp4"], "t5": SCHEMES[2:]}.get(name, [])
     expected = {scheme: "refused" if scheme in refused else "right" for scheme in SCHEMES}
     assert {scheme: outcome for scheme, (outcome, _) in results.items()} == expected, results
 

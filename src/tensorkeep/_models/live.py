@@ -90,6 +90,39 @@ class Built:
         return [f"{path}.weight" for path, module in modules if isinstance(module, torch.nn.Linear)]
 
     @cached_property
+    def touched_on_load(self) -> set[str]:
+        """The weights of Linear layers that it initialises by name, even after it has loaded them.
+
+        That raises for a layer whose weight is stored under another name.
+        """
+        import torch
+
+        layers = {name: self.module.get_submodule(name[:-7]) for name in self.linear_weights()}
+        held = {layer: layer.weight for layer in layers.values()}
+        owners, touched = {"": self.module}, set()
+        for layer in held:
+            del layer.weight
+        try:
+            for path, module in self.module.named_modules():
+                is_model = hasattr(module, "initialize_weights")
+                owners[path] = module if is_model else owners[path.rpartition(".")[0]]
+                while True:
+                    try:
+                        with torch.no_grad(), torch.device("meta"):
+                            owners[path]._init_weights(module)
+                        break
+                    except AttributeError as error:
+                        missing: Any = error.obj
+                        if missing not in held or missing in touched:
+                            raise
+                        missing.weight = held[missing]
+                        touched.add(missing)
+        finally:
+            for layer, weight in held.items():
+                layer.weight = weight
+        return {name for name, layer in layers.items() if layer in touched}
+
+    @cached_property
     def sections(self) -> dict[str, dict[str, Any]]:
         """Its config with every default, and those of its parts, by the start of their keys."""
         fields = json.loads(json.dumps(self.module.config.to_dict(), default=str))

@@ -44,7 +44,9 @@ def carried(contents: Contents) -> dict[str, Any] | None:
     if (text := contents.metadata.get(CARRIED)) is None:
         return None
     config = jsontext.decode(text.encode(), f"The metadata key {CARRIED}")
-    return config if isinstance(config, dict) and "quant_method" in config else None
+    is_ours = isinstance(config, dict) and config.get("quant_method") == "compressed-tensors"
+    groups = is_ours and isinstance(config.get("format"), str) and config.get("config_groups")
+    return config if isinstance(groups, dict) and list(groups) == ["group_0"] else None
 
 
 def dequantized(source: Contents, config: Config | None, target: DType) -> Contents:

@@ -79,8 +79,8 @@ class Edit:
             self.put(key, None)
         self.odd = {name for name in self.odd if not signs.is_of_quantized(name, self.base)}
 
-    def fit_dtype(self, is_forced: bool) -> None:
-        dtype = main_dtype(self.new)
+    def fit_dtype(self, is_forced: bool, dtype: DType | None = None) -> None:
+        dtype = dtype or main_dtype(self.new)
         # transformers builds no model in 8 bits.
         if dtype and dtype.bits >= 16 and (is_forced or dtype is not main_dtype(self.base)):
             for prefix, section in self.sections.items():

@@ -116,6 +116,8 @@ class ModelFolder:
         edit.fit_tie()
         if quantization:
             edit.put(CARRIED, quantization)
+            if "fp4" in quantization["format"]:  # transformers unpacks those to bfloat16 alone
+                edit.fit_dtype(True, BY_CODE["BF16"])
         for key, value in edit.given.items():
             edit.put(key, value)
         problems = edit.contradictions

@@ -23,6 +23,8 @@ from .. import live
 from . import choosing, schemes
 from .schemes import SCHEMES, Scheme
 
+_ONLY_LINEAR = "Only Linear layers and experts can be, and not GPT-2's Conv1D layers or embeddings."
+
 
 def quantize(
     scheme: str,
@@ -165,7 +167,8 @@ class Request:
         layers = {name: choosing.Layer(name) for name in matrices}
         if model:
             known = _known_names(table, model)
-            found = choosing.layers_of(model, {known[name]: shapes[name] for name in known})
+            is_packed = self.scheme.kind != "fp8"
+            found = choosing.layers_of(model, {known[n]: shapes[n] for n in known}, is_packed)
             layers = {name: found[known[name]] for name in known if known[name] in found}
         excluded = {
             n for pattern in self.exclude for n in chosen(table, choose(table, pattern, True))
@@ -192,10 +195,9 @@ class Request:
             raise _no_fit(self.scheme, [shapes[name][1] for name in [*names, *plain[ragged]]])
         if not names:
             reasons = "".join(f" {listed(left, 2)}: {why}." for why, left in plain.items())
-            raise ValueError(
-                "There is nothing to quantise. Only Linear layers and experts can be, and not "
-                f"GPT-2's Conv1D layers, convolutions or embeddings.{reasons}"
-            )
+            if all(layer.reluctance for layer in layers.values()):
+                reasons = f" {_ONLY_LINEAR}{reasons}"
+            raise ValueError(f"There is nothing to quantise.{reasons}")
         return names, plain
 
 

@@ -33,7 +33,7 @@ class Layer(NamedTuple):
     reluctance: str = ""  # why it is not by default
 
 
-def layers_of(model: Built, shapes: Mapping[str, Shape]) -> dict[str, Layer]:
+def layers_of(model: Built, shapes: Mapping[str, Shape], is_packed: bool) -> dict[str, Layer]:
     described, linear = model.described(shapes), set(model.linear_weights())
     tied = {name for tie in described.ties for name in tie}
     layers: dict[str, Layer] = {}
@@ -49,6 +49,8 @@ def layers_of(model: Built, shapes: Mapping[str, Shape]) -> dict[str, Layer]:
             refusal = "transformers rearranges it as it loads it"
         elif live in tied:
             refusal = "it is tied to another weight"
+        elif is_packed and live in model.touched_on_load:
+            refusal = "transformers can load it in FP8, and not in 4 bits"
         if not _IN_A_LAYER.search(live):
             reluctance = "it is a head, or lies outside the layers"
         elif _ROUTER.search(live):
@@ -80,7 +82,7 @@ def split_experts(table: Table, plain: Built, model: Built) -> dict[str, dict[st
         for ends in _EXPERT_NAMES:
             parts = list(_each_expert(names[0].rpartition(".")[0], ends, *tensors))
             shapes = {name: tensor.shape for of_one in parts for name, tensor in of_one.items()}
-            if len(layers_of(model, shapes)) == len(shapes):
+            if len(layers_of(model, shapes, is_packed=False)) == len(shapes):
                 changes.update(zip(names, parts, strict=True))
                 break
     return changes
@@ -102,7 +104,8 @@ def for_loader(
     config: dict[str, Any], model: Built, shapes: Mapping[str, Shape], quantized: Collection[str]
 ) -> dict[str, Any]:
     """The config in the names of `model`. `shapes` are those of the weights while plain."""
-    layers, [(key, group)] = layers_of(model, shapes), config["config_groups"].items()
+    layers = layers_of(model, shapes, config["format"] != "float-quantized")
+    [(key, group)] = config["config_groups"].items()
     for name in quantized:
         if name not in layers or layers[name].refusal:
             why = layers[name].refusal if name in layers else "it is no Linear layer's weight"
