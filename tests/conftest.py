@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
-os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
-os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+# So that no client asks a cloud's metadata address.
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", GCSFS_NO_TELEMETRY="1", NO_GCE_CHECK="true")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 SCOPE = os.environ.get("TENSORKEEP_TESTS")
 LIBRARIES = {
@@ -34,7 +34,7 @@ LIBRARIES = {
     "tqdm": "tqdm",
     **{name: name for name in ("accelerate", "aiohttp", "dill", "gcsfs", "gguf", "h5py", "mypy")},
     **{name: name for name in ("auto_round", "bitsandbytes", "compressed_tensors", "diffusers")},
-    **{name: name for name in ("adlfs", "boto3", "lightning", "peft", "requests", "urllib3")},
+    **{name: name for name in ("adlfs", "boto3", "lightning", "peft", "requests")},
     "sentence_transformers": "sentence_transformers",
     "pyinstaller": "PyInstaller",
     "mlx": "mlx.core",

@@ -1,6 +1,8 @@
 """MinIO and Azurite on loopback ports, with made-up credentials."""
 
 import base64
+import datetime
+import ipaddress
 import os
 import socket
 import ssl
@@ -68,3 +70,21 @@ def azurite(extras, folder):
             "connection_string": "DefaultEndpointsProtocol=http;AccountName=tester;"
             f"AccountKey={key(secret)};BlobEndpoint=http://{host}/tester;"
         }
+
+
+def write_certificate(folder):
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.timezone.utc)
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "tests")])
+    hosts = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    day = datetime.timedelta(1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    certificate = builder.add_extension(hosts, False).sign(key, hashes.SHA256())
+    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    folder.mkdir()
+    (folder / "private.key").write_bytes(key.private_bytes(pem, form, serialization.NoEncryption()))
+    (folder / "public.crt").write_bytes(certificate.public_bytes(pem))
+    return str(folder / "public.crt")

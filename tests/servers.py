@@ -104,6 +104,8 @@ class Hub(Handler):
         self.reply(404, {"error": "no such entry"}, {"X-Error-Code": "EntryNotFound"})
 
     def answer(self, path, files):
+        if "/o/renamed" in path:
+            return self.reply(307, headers={"Location": self.path.replace("/o/renamed", "/o/r")})
         kind, rest = re.fullmatch(
             r"(?:/api/models)?/o/r/?(\w*)(?:/main/?)?(.*)", unquote(path)
         ).groups()
@@ -122,7 +124,8 @@ class Hub(Handler):
             if self.server.storage:
                 self.server.storage.files[tag[1:-1]] = files[rest]
                 place = f"{self.server.storage.url}/{tag[1:-1]}?sig=1"
-                return self.reply(302, headers={"Location": place, "X-Linked-ETag": tag})
+                facts = {"X-Linked-Size": len(files[rest]), "X-Repo-Commit": "0" * 40}
+                return self.reply(302, headers={"Location": place, "X-Linked-ETag": tag, **facts})
             return self.ranged(files[rest], {"ETag": tag})
         if kind == "preupload":
             how = {"uploadMode": "regular", "shouldIgnore": False}

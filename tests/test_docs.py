@@ -59,7 +59,7 @@ def test_the_embedding_guide_runs():
         page["accept"](tk.dumps(dict.fromkeys("abc", np.ones(1000, "u1"))), 2000)
 
 
-def test_the_example_server_runs(fsspec, urllib3, capsys):
+def test_the_example_server_runs(fsspec, aiohttp, capsys):
     runpy.run_path(str(ROOT / "examples" / "server.py"), run_name="__main__")
     assert "[4, 5, 6, 7]], dtype=bfloat16" in capsys.readouterr().out
 

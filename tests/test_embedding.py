@@ -174,7 +174,7 @@ def test_a_pyinstaller_build_reads_every_format_with_no_hook(pyinstaller, tmp_pa
 
 
 def test_the_example_server_checks_an_upload_and_serves_its_cast(
-    tmp_path, requests, fsspec, urllib3
+    tmp_path, requests, fsspec, aiohttp
 ):
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "server.py"))
     big = np.arange(3_000_000, dtype="f4").reshape(3000, 1000)

@@ -184,7 +184,7 @@ def test_the_command_composes_and_says_what_it_did(sweep, base, capsys, peft, to
     )
 
 
-def test_a_url_and_a_pytorch_file_give_the_same(sweep, base, torch, fsspec, urllib3):
+def test_a_url_and_a_pytorch_file_give_the_same(sweep, base, torch, fsspec, aiohttp):
     assert main(["convert", base, "out", "--quantize", "fp8", "--copy-files"]) == 0
     with serving(Web) as server:
         server.files.update({file.name: file.read_bytes() for file in Path(base).iterdir()})

@@ -16,7 +16,6 @@ from .._core.header import index, skeleton
 from .._core.messages import listed, quoted, redacted
 from .._core.reader import opener
 from .._core.storage import atomic
-from .._core.storage.configs import read_config
 from .._core.storage.locating import locate
 from .._core.storage.location import Location
 from .._core.writer.options import SaveOptions, destination, shard_bytes
@@ -24,7 +23,7 @@ from .._core.writer.plan import plan
 from .._core.writer.writing import write
 from .._deltas.making import save_changes
 from .._deltas.opening import delta
-from .._models.lora.parts import CONFIG_FILE
+from .._models.lora.parts import config_beside
 from .._models.pretrained.folder import ModelFolder
 from .._models.quantizing.adapter import Quantized
 from . import pipelines, sources
@@ -124,10 +123,10 @@ def _model_folder(
     result: Checkpoint, sides: list[Checkpoint], folder: Location, args: argparse.Namespace
 ) -> ModelFolder:
     """`sides` are the first source and the adapters. What lies beside a lone LoRA file stays."""
-    base, *adapters = [contents_of(side).file for side in sides]
+    base, adapters = contents_of(sides[0]).file, list(map(contents_of, sides[1:]))
     if base is None:
         raise ValueError("--copy-files needs a first source that lies in a folder.")
-    folders = [base.parent(), *[a.parent() for a in adapters if a and read_config(a, CONFIG_FILE)]]
+    folders = [base.parent(), *[a.file.parent() for a in adapters if a.file and config_beside(a)]]
     given = dict(map(_key_value, args.config)) or None
     model = ModelFolder(result, folders, contents_of(sides[0]), given, args.also)
     overwritten, deleted = model.replaced_in(folder)

@@ -9,6 +9,7 @@ this crew or in one that its jobs have started.
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
@@ -25,6 +26,13 @@ _TICK_SECONDS = 0.1
 
 # The crews that this thread works for, the outermost first.
 _stops: ContextVar[tuple[_Stop, ...]] = ContextVar("tensorkeep stops", default=())
+_tick: ContextVar[tuple[int, Callable[[], object]] | None] = ContextVar(
+    "tensorkeep tick", default=None
+)
+
+
+class _Cancelled(BaseException):
+    """Carries what a tick raised past the handlers that would take it for a store's own error."""
 
 
 class AbandonedError(Error):
@@ -65,10 +73,39 @@ def waking(wake: Callable[[], object]) -> Iterator[None]:
 
 def pause(seconds: float) -> None:
     """Sleep, unless this thread's work is given up."""
-    woken = threading.Event()
+    woken, end = threading.Event(), time.monotonic() + seconds
     with waking(woken.set):
-        woken.wait(seconds)
+        wait_until(
+            lambda most: woken.wait(min(most or seconds, seconds)) or time.monotonic() >= end
+        )
     check_wanted()
+
+
+@contextmanager
+def ticking(tick: Callable[[], object]) -> Iterator[None]:
+    """Within the block, this thread calls `tick` now and then while it only waits."""
+    token = _tick.set((threading.get_ident(), tick))
+    try:
+        yield
+        return
+    except _Cancelled as cancelled:
+        error = cancelled.args[0]
+    finally:
+        _tick.reset(token)
+    raise error
+
+
+def wait_until(is_over: Callable[[float | None], object]) -> None:
+    """`is_over` waits for at most so many seconds, and says whether that was enough."""
+    owner, tick = _tick.get() or (None, lambda: None)
+    while not is_over(_TICK_SECONDS if owner == threading.get_ident() else None):
+        token = _tick.set(None)
+        try:
+            tick()
+        except Exception as error:
+            raise _Cancelled(error) from None
+        finally:
+            _tick.reset(token)
 
 
 def run(
@@ -78,20 +115,18 @@ def run(
     then: Callable[[Result], object] = lambda result: None,
     ahead: int | None = None,
     on_failure: Callable[[], object] = lambda: None,
-    tick: Callable[[], object] = lambda: None,
 ) -> None:
     """Start `work` on each job in order, in the calling thread and up to `threads - 1` others.
 
     `then` gets each result in the jobs' order, in the calling thread. No more than `ahead` jobs
     are under way or waiting for it. The failure that is raised is that of the earliest job.
     `on_failure` runs before the other threads are awaited, to wake any that wait for a turn.
-    `tick` runs now and then in the calling thread, while that only waits.
     """
     if threads < 2 or len(jobs) < 2:
         for job in jobs:
             then(work(job))
         return
-    _Crew(work, jobs, ahead or len(jobs)).run(threads, then, on_failure, tick)
+    _Crew(work, jobs, ahead or len(jobs)).run(threads, then, on_failure)
 
 
 def gather(work: Callable[[Task], Result], jobs: Sequence[Task], threads: int) -> list[Result]:
@@ -116,7 +151,6 @@ class _Crew(Generic[Task, Result]):
         threads: int,
         then: Callable[[Result], object],
         on_failure: Callable[[], object],
-        tick: Callable[[], object],
     ) -> None:
         size = min(threads, len(self._jobs))
         # Work that spreads itself over threads gets what this crew leaves.
@@ -133,8 +167,7 @@ class _Crew(Generic[Task, Result]):
                     break
                 helpers.append(helper)
             while self._delivered < len(self._jobs):
-                if not self._step(then):
-                    tick()
+                wait_until(lambda _: self._step(then))
         except BaseException:
             self._stopped = True
             self._stops[-1].set()

@@ -43,6 +43,7 @@ class Saved(NamedTuple):
     source: Source  # of `head`
     listing: Listing | None
     files: list[SavedFile]
+    folder: Location  # which is locked
 
 
 @contextmanager
@@ -58,12 +59,12 @@ def changing(location: Location, stem: str | None, variant: str | None) -> Itera
             f"{location.label} is a distributed checkpoint, which cannot be changed where it is. "
             "Save it as an ordinary one first."
         )
-    with first.parent().locked():
+    with (folder := first.parent()).locked():
         head = read_location(location, options).file  # another writer may have had its turn
         assert head
         probe = Probe(head.open("copy", keep_open=False))
         if probe.container != "index":
-            yield Saved(head, probe.source, None, [_saved_file("", head, probe)])
+            yield Saved(head, probe.source, None, [_saved_file("", head, probe)], folder)
             return
 
         def open_shard(name: str) -> SavedFile:
@@ -72,7 +73,7 @@ def changing(location: Location, stem: str | None, variant: str | None) -> Itera
 
         listing = shards.listing_of(probe.source)
         files = crew.gather(open_shard, list(listing), request_threads(head.needs))
-        yield Saved(head, probe.source, listing, files)
+        yield Saved(head, probe.source, listing, files, folder)
 
 
 def _saved_file(name: str, location: Location, probe: Probe) -> SavedFile:

@@ -290,7 +290,7 @@ class _Change:
         fields["metadata"]["total_size"] = sum(map(NBYTES, specs))
         if "total_parameters" in fields["metadata"]:
             fields["metadata"]["total_parameters"] = sum([spec.size for spec in specs])
-        folder, files = head.parent(), list(plans.values())
+        folder, files = self._saved.folder, list(plans.values())
         replacement = Replacement(
             folder, list(plans), weight_map, fields, head.name, "", bool(options.durable)
         )

@@ -211,7 +211,7 @@ def test_a_folder_with_no_checkpoint_hides_its_login(fsspec):
 
 
 @pytest.mark.parametrize("said", [None, "bytes=0-{last}/{size}", "bytes {start}-{start}/{size}"])
-def test_a_206_must_say_that_it_is_the_range_that_was_asked_for(fsspec, urllib3, aiohttp, said):
+def test_a_206_must_say_that_it_is_the_range_that_was_asked_for(fsspec, aiohttp, said):
     data = tk.dumps({"w": BIG})
 
     class Handler(BaseHTTPRequestHandler):

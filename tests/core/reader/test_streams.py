@@ -132,7 +132,7 @@ def test_verify_reads_a_stream_to_its_end():
         assert not tk.verify(Unseekable(data)).ok
 
 
-def test_a_server_with_no_ranges_can_be_loaded_from(fsspec, urllib3):
+def test_a_server_with_no_ranges_can_be_loaded_from(fsspec, aiohttp):
     with serving(Web) as server:
         server.files["m.safetensors"], server.serves_ranges = DATA, False
         assert_same(tk.load(f"{server.url}/m.safetensors"), ARRAYS)

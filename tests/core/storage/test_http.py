@@ -161,7 +161,7 @@ def test_secrets_reach_the_server_and_no_message(web, tmp_path, capsys):
 
 def test_a_server_without_ranges_is_named_and_a_cache_serves_it(web, tmp_path):
     web.serves_ranges, web.files["m"] = False, tk.dumps(LAYERS)
-    with pytest.raises(tk.UnsupportedError, match="simplecache::"):
+    with pytest.raises(tk.UnsupportedError, match="does not serve the ranges"):
         tk.load(tk.open(f"{web.url}/m"))
     options = {"simplecache": {"cache_storage": str(tmp_path)}}
     assert_same(tk.load(f"simplecache::{web.url}/m", storage_options=options), LAYERS)
@@ -274,7 +274,14 @@ def test_a_size_that_a_range_does_not_give_is_asked_for_and_else_refused(web):
         tk.open(f"{web.url}/m")
 
 
-@pytest.mark.parametrize("validator", ["ETag", "X-Unknown"])
+def test_a_cache_fetches_again_what_has_no_version(web, tmp_path):
+    web.validator, options = "X-Unknown", {"simplecache": {"cache_storage": str(tmp_path)}}
+    for tensors in ({"w": np.zeros(9)}, {"w": np.ones(9)}):
+        web.files["m"] = tk.dumps(tensors)
+        assert_same(tk.load(f"simplecache::{web.url}/m", storage_options=options), tensors)
+
+
+@pytest.mark.parametrize("validator", ["ETag", "Last-Modified"])
 def test_a_new_size_or_a_new_version_alone_shows_a_change(web, validator):
     web.files["m"], web.validator = tk.dumps(LAYERS), validator
     checkpoint = tk.open(f"{web.url}/m")

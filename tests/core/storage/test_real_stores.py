@@ -1,10 +1,10 @@
 """One suite on MinIO and Azurite, which check signatures, by both routes of reading."""
 
 import asyncio
-import datetime
-import ipaddress
+import json
 import pickle
 import signal
+import ssl
 import subprocess
 import sys
 import traceback
@@ -33,26 +33,8 @@ def server(request, extras, fsspec, tmp_path_factory):
 
 
 @pytest.fixture
-def own_reads(monkeypatch):
-    """A list that grows with each read by a store's own client."""
-    from tensorkeep._core.storage.remote import azure, s3
-
-    reads = []
-    for client in (s3.S3, azure.Azure):
-
-        def counted(*arguments, own_read=client.own_read):
-            reads.append(arguments[1])
-            return own_read(*arguments)
-
-        monkeypatch.setattr(client, "own_read", counted)
-    return reads
-
-
-@pytest.fixture(params=["direct", "own client"])
-def store(request, server, fsspec, own_reads):
+def store(server, fsspec):
     scheme, login = server
-    unknown = {"s3": {"config_kwargs": {"read_timeout": 50}}, "az": {"read_timeout": 50}}[scheme]
-    more = {} if request.param == "direct" else unknown
     url = f"{scheme}://bucket/{uuid.uuid4().hex} [é+1]"
     fs, folder = fsspec.core.url_to_fs(url, **login(), skip_instance_cache=True)
 
@@ -61,20 +43,18 @@ def store(request, server, fsspec, own_reads):
         return sorted(path.rpartition("/")[2] for path in fs.find(folder))
 
     def options(*secret):
-        return {"storage_options": login(*secret) | more}
+        return {"storage_options": login(*secret)}
 
-    yield SimpleNamespace(url=url, options=options(), login=options, listing=listing, fs=fs)
-    assert more or not own_reads
+    return SimpleNamespace(url=url, options=options(), login=options, listing=listing, fs=fs)
 
 
-def test_save_read_slice_and_pickle(store, own_reads):
+def test_save_read_slice_and_pickle(store):
     tensors = {"w": W, "big": BIG, "tied": W}
     tk.save(tensors, f"{store.url}/m.safetensors", checksums=True, **store.options)
     checkpoint = pickle.loads(pickle.dumps(tk.open(store.url, verify=True, **store.options)))
     assert_same(tk.load(checkpoint), tensors)
     assert_same(checkpoint.sliced("big")[5:900, ::-7], BIG[5:900, ::-7])
     assert_same(tk.load(checkpoint.partition(1, 3, {"big": 1}))["big"], BIG[:, 334:668])
-    assert bool(own_reads) == ("read_timeout" in str(store.options))
 
 
 def test_shards_are_replaced_and_updated(store):
@@ -248,26 +228,8 @@ def test_azures_copy_is_awaited_before_its_source_goes(extras, tmp_path, monkeyp
         assert_same(tk.load("az://bucket/m", storage_options=login()), {"a": -W, "b": W})
 
 
-def write_certificate(folder):
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
-
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.timezone.utc)
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "tests")])
-    hosts = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    day = datetime.timedelta(1)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    certificate = builder.add_extension(hosts, False).sign(key, hashes.SHA256())
-    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
-    folder.mkdir()
-    (folder / "private.key").write_bytes(key.private_bytes(pem, form, serialization.NoEncryption()))
-    (folder / "public.crt").write_bytes(certificate.public_bytes(pem))
-    return str(folder / "public.crt")
-
-
-def test_tls_a_private_ca_and_a_customers_key(extras, s3fs, tmp_path, monkeypatch, own_reads):
-    authority, url = write_certificate(tmp_path / "certs"), "s3://bucket/m"
+def test_tls_a_private_ca_and_a_customers_key(extras, s3fs, tmp_path, monkeypatch):
+    authority, url = real_stores.write_certificate(tmp_path / "certs"), "s3://bucket/m"
     for name in ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE"):
         monkeypatch.delenv(name, raising=False)
     with real_stores.minio(extras, tmp_path) as login:
@@ -280,17 +242,87 @@ def test_tls_a_private_ca_and_a_customers_key(extras, s3fs, tmp_path, monkeypatc
         ):
             tk.save({"w": BIG}, own, storage_options=options)
             assert_same(tk.load(own, storage_options=options), {"w": BIG})
-        own_reads.clear()
         monkeypatch.setenv("AWS_CA_BUNDLE", authority)
         assert_same(tk.load(url, storage_options=login()), {"w": BIG})
-        assert not own_reads
 
         signed = s3fs.S3FileSystem(**trusting).sign(url)
         with pytest.raises(OSError, match="certificate"):
             tk.open(signed)
-        monkeypatch.setenv("SSL_CERT_FILE", authority)
-        monkeypatch.setattr("tensorkeep._core.storage.remote.http.drain", None)
-        assert_same(tk.load(signed), {"w": BIG})
+        trust = {"ssl": ssl.create_default_context(cafile=authority)}
+        assert_same(tk.load(signed, storage_options=trust), {"w": BIG})
+
+
+@pytest.fixture
+def minio(extras, s3fs, tmp_path, monkeypatch):
+    """One in another region than its clients', with a function that says what strangers may do."""
+    monkeypatch.setenv("MINIO_SITE_REGION", "eu-west-1")
+    with real_stores.minio(extras, tmp_path) as login:
+        fs = s3fs.S3FileSystem(**login(), client_kwargs={"region_name": "eu-west-1"})
+        fs.mkdir("bucket")
+
+        def allow(*rules):
+            rules = [{"Effect": "Allow", "Principal": {"AWS": ["*"]}, **rule} for rule in rules]
+            policy = json.dumps({"Version": "2012-10-17", "Statement": rules})
+            fs.call_s3("put_bucket_policy", Bucket="bucket", Policy=policy)
+            return {"storage_options": {"anon": True, "endpoint_url": login()["endpoint_url"]}}
+
+        yield SimpleNamespace(fs=fs, allow=allow, options={"storage_options": login()})
+
+
+def on_objects(pattern, *actions):
+    return {"Action": [f"s3:{name}" for name in actions], "Resource": [f"arn:aws:s3:::{pattern}"]}
+
+
+def test_credentials_for_one_folder_save_load_and_keep_a_run_there(minio):
+    listing = on_objects("bucket", "ListBucket")
+    listing["Condition"] = {"StringLike": {"s3:prefix": ["run/*"]}}
+    changes = ("GetObject", "PutObject", "DeleteObject", "AbortMultipartUpload")
+    options = minio.allow(listing, on_objects("bucket/run/*", *changes))
+    for url in ("s3://bucket/run/", "s3://bucket/run"):
+        tensors = {"fc.weight": W + len(url), "b": W}
+        tk.save(tensors, url, max_shard_size=24, **options)
+        assert_same(tk.load(url, **options), tensors)
+    assert_same(tk.load(tk.open(url, **options).dequantize()), tensors)
+    with tk.CheckpointManager("s3://bucket/run/steps", **options) as manager:
+        manager.save(1, {"w": W})
+    assert_same(tk.load(manager.path(1), **options), {"w": W})
+    with pytest.raises(PermissionError):
+        tk.open("s3://bucket/other", **options)
+
+
+def test_a_refused_config_passes_for_absent_only_where_no_value_depends_on_it(minio):
+    up, down = np.ones((1, 1)), np.ones((1, 2))
+    files = {
+        "kohya": {"fc.lora_down.weight": down, "fc.lora_up.weight": up},
+        "peft": {"fc.lora_A.weight": down, "fc.lora_B.weight": up},
+        "base": {"fc.weight": np.zeros((1, 2))},
+    }
+    for name, tensors in files.items():
+        tk.save(tensors, f"s3://bucket/{name}.safetensors", **minio.options)
+    options = minio.allow(on_objects("bucket/*.safetensors", "GetObject"))
+    kohya, peft, base = [tk.open(f"s3://bucket/{name}.safetensors", **options) for name in files]
+    assert tk.open(files["base"]).adapt(tk.adapters.lora(kohya))["fc.weight"].tolist() == [[1, 1]]
+    for refused in (lambda: tk.adapters.lora(peft), lambda: base.adapt(tk.adapters.lora(kohya))):
+        with pytest.raises(PermissionError, match="The result depends on this file"):
+            refused()
+
+
+def test_a_copy_in_parts_is_whole_or_leaves_no_part(minio, monkeypatch):
+    from tensorkeep._core.storage.remote import s3
+
+    monkeypatch.setattr(s3, "_COPY_BYTES", 5 << 20)
+    saving = {"max_shard_size": BIG.nbytes, **minio.options}
+    for step in range(2):
+        tk.save(tensors := {"a": BIG + step, "b": -BIG}, "s3://bucket/m", **saving)
+    assert_same(tk.load("s3://bucket/m", **minio.options), tensors)
+    part = s3._part
+    monkeypatch.setattr(
+        s3, "_part", lambda n, answer: 1 / 0 if "LastModified" in answer else part(n, answer)
+    )
+    with pytest.raises(OSError, match="ZeroDivision"):
+        tk.save(tensors, "s3://bucket/m", **saving)
+    assert not minio.fs.list_multipart_uploads("bucket")
+    assert_same(tk.load("s3://bucket/m", **minio.options), tensors)
 
 
 @pytest.mark.parametrize("value", [W, BIG], ids=["one request", "in parts"])

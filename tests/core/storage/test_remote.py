@@ -106,8 +106,7 @@ def test_only_the_ranges_asked_for_are_fetched(s3_options, s3fs, monkeypatch):
         return response
 
     monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", counting)
-    by_s3fs = s3_options | {"config_kwargs": {"read_timeout": 50}}
-    checkpoint = tk.open("s3://bucket/ranges", storage_options=by_s3fs)
+    checkpoint = tk.open("s3://bucket/ranges", storage_options=s3_options)
     assert fetched == [65536]
     assert_same(checkpoint["w"], W)
     assert_same(checkpoint.sliced("big")[5:7], BIG[5:7])
@@ -128,6 +127,7 @@ def test_a_bad_http_server_gives_an_error_never_wrong_values(fsspec, s3fs, fault
             self.send_response(206 if ranged else 200)
             self.send_header("Content-Range", f"bytes {first}-{last}/{len(data)}")
             self.send_header("Content-Length", str(len(body)))
+            self.send_header("ETag", '"1"')
             self.end_headers()
             self.wfile.write(body if self.command == "GET" else b"")
 

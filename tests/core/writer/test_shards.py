@@ -1,4 +1,5 @@
 import concurrent.futures
+import errno
 import json
 import os
 import subprocess
@@ -204,3 +205,53 @@ def test_diffusers_reads_what_was_saved_into_its_folder(torch, diffusers, tmp_pa
         )
         loaded = diffusers.AutoencoderKL.from_pretrained(tmp_path, variant=variant)
         assert_same(tk.load(doubled), loaded.state_dict())
+
+
+@posix_only
+@pytest.mark.parametrize("call", ["fcntl.flock", "os.fstat"])
+def test_a_lock_file_that_nfs_calls_stale_is_opened_again(tmp_path, monkeypatch, call):
+    import fcntl
+
+    real, errors = {"fcntl.flock": fcntl.flock, "os.fstat": os.fstat}[call], [errno.ESTALE]
+
+    def stale_once(*arguments):
+        if errors:
+            raise OSError(errors.pop(), "Stale file handle")
+        return real(*arguments)
+
+    monkeypatch.setattr(call, stale_once)
+    tk.save(model(1), tmp_path, max_shard_size=24)
+    assert_same(tk.load(tmp_path), model(1))
+    assert not errors
+
+
+NO_LOCKS = """
+    import errno, fcntl, sys, numpy as np, tensorkeep as tk
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+    fcntl.flock = flock
+    tk.save({f"t{i}": np.full(6, 2, "f4") for i in range(4)}, sys.argv[1], max_shard_size=24)
+"""
+
+
+@posix_only
+@pytest.mark.parametrize("change", ["first save", "overwrite", "update"])
+def test_with_no_locks_the_writer_that_is_overtaken_raises(tmp_path, monkeypatch, change):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    def overtake():
+        run_python(NO_LOCKS, tmp_path)
+        return np.ones(6, "f4")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    if change != "first save":
+        tk.save(model(0), tmp_path, max_shard_size=24)
+    tensors = model(1) | {"t2": tk.Lazy("f4", 6, overtake)}
+    with pytest.raises(tk.Error, match="Another writer"):
+        if change == "update":
+            tk.update(tmp_path, tensors)
+        else:
+            tk.save(tensors, tmp_path, max_shard_size=24)
+    assert_same(tk.load(tmp_path), model(2))
+    assert len(os.listdir(tmp_path)) == 5

@@ -17,6 +17,15 @@ def read_config(file: Location | None, name: str) -> dict[str, Any] | None:
         source = file.parent().child(name).open("copy") if file else None
     except FileNotFoundError:
         source = None
+    except PermissionError as error:
+        if not file or file.is_on_disk():
+            raise
+        raise PermissionError(
+            error.errno,
+            f"{error.strerror}. The result depends on this file, and a store that may not be "
+            "listed refuses an absent one too. Allow listing, or pass a local copy of the folder",
+            error.filename,
+        ) from None
     return None if source is None else parse_config(source)
 
 

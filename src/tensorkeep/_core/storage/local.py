@@ -55,15 +55,17 @@ class LocalPath(Location):
 
             windows.check_can_replace(self.path)
 
-    def locked(self, name: str | None = None) -> AbstractContextManager[object]:
+    @contextmanager
+    def locked(self, name: str | None = None) -> Iterator[None]:
         from . import locks
 
-        return locks.locked(self.path, name or locks.NAME)
+        with locks.locked(self.path, name or locks.NAME) as self.has_locks:
+            yield
 
     def claimed(self) -> AbstractContextManager[object]:
         from . import locks
 
-        return locks.locked(self.path, locks.CLAIM)
+        return self.locked(locks.CLAIM)
 
     def names(self) -> list[str]:
         return os.listdir(self.path)

@@ -127,7 +127,8 @@ class Location:
         """Keep other writers out of this folder within the block, if its store has locks."""
         return nullcontext()
 
-    has_locks = True  # if not, a writer finds out by `only_if` that another has come
+    # If not, a writer must check whether another has come. A mount's is known once it is `locked`.
+    has_locks = True
 
     def only_if(self, old: Source | None, token: Location | None = None) -> Location:
         """This name, for a write that must fail unless `old` is still there, and so is `token`.

@@ -22,7 +22,8 @@ _held: dict[tuple[Any, ...], tuple[int, threading.Event]] = {}  # by process, fo
 
 
 @contextmanager
-def locked(folder: str, name: str = NAME) -> Iterator[None]:
+def locked(folder: str, name: str = NAME) -> Iterator[bool]:
+    """Yields False if the mount has no locks, so that only this process's threads are kept out."""
     status = os.stat(folder)
     key, free = (os.getpid(), status.st_dev, status.st_ino, name), threading.Event()
     claim = threading.get_ident(), free
@@ -38,8 +39,8 @@ def locked(folder: str, name: str = NAME) -> Iterator[None]:
                     folder,
                 )
             holder[1].wait()
-        with _between_processes(os.path.join(folder, name)):
-            yield
+        with _between_processes(os.path.join(folder, name)) as is_locked:
+            yield is_locked
     finally:
         if _held.get(key) is claim:
             del _held[key]
@@ -54,7 +55,7 @@ def _taken(folder: str) -> OSError:
 if sys.platform == "win32":
 
     @contextmanager
-    def _between_processes(path: str) -> Iterator[None]:
+    def _between_processes(path: str) -> Iterator[bool]:
         import msvcrt
 
         # The last handle to close removes the file, even in a process that is killed.
@@ -74,7 +75,7 @@ if sys.platform == "win32":
                 if path.endswith(CLAIM):
                     raise _taken(os.path.dirname(path))
                 time.sleep(0.01)
-            yield
+            yield True
         finally:
             os.close(fd)
 
@@ -93,17 +94,22 @@ else:
     os.register_at_fork(after_in_child=_let_go)
 
     @contextmanager
-    def _between_processes(path: str) -> Iterator[None]:
+    def _between_processes(path: str) -> Iterator[bool]:
         process = os.getpid()
         while True:
             fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             try:
                 _descriptors.add(fd)
                 # The last holder removes the file, so a lock counts only on the one that is there.
-                if _lock(fd, path) and not _is_at(fd, path):
-                    continue
                 try:
-                    yield
+                    if (is_locked := _lock(fd, path)) and not _is_at(fd, path):
+                        continue
+                except OSError as error:
+                    if error.errno == errno.ESTALE:  # how NFS says that another host removed it
+                        continue
+                    raise
+                try:
+                    yield is_locked
                 finally:
                     with suppress(OSError):
                         if process == os.getpid():  # a forked child never held it

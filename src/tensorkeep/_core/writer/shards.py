@@ -11,10 +11,11 @@
 Where there is no old checkpoint and a move would copy, shards go straight to their final names.
 Readers notice a replaced index and start again.
 
-Writers take turns, by the folder's lock. A store has none, and cannot tell a killed writer from a
-slow one. So there a writer begins with its journal, and deletes any other's. Before it publishes or
-deletes anything, it checks that its own is still there, and that the old checkpoint is the one that
-it first saw. Of two that overlap, one or both raise, and the folder keeps one whole checkpoint.
+Writers take turns, by the folder's lock. A store has none, nor have some mounts, and a killed
+writer looks like a slow one. So there a writer begins with its journal, and deletes any other's.
+Before it publishes or deletes anything, it checks that its own is still there, and that the old
+checkpoint is the one that it first saw. Of two that overlap, one or both raise, and the folder
+keeps one whole checkpoint.
 """
 
 from __future__ import annotations
@@ -190,9 +191,13 @@ class Replacement:
         staged = [self._only_if(n, None) if n in self._finals else at(n) for n in self._staged]
         for location, final in zip(staged, self._finals, strict=True):
             location.stage(at(final))
-        write_files(staged)
-        for location, final in zip(staged, self._finals, strict=True):
-            location.take_mode(at(final if final in present else model or final))
+        try:
+            write_files(staged)
+            for location, final in zip(staged, self._finals, strict=True):
+                location.take_mode(at(final if final in present else model or final))
+        except FileNotFoundError:
+            self._check_turn()  # a writer that takes over deletes these
+            raise
 
     def _write_journal(self, leftovers: set[str]) -> None:
         if not self._journaled:
@@ -273,7 +278,10 @@ class Replacement:
             self._folder.sync()
 
     def _publish(self, file: Location, data: bytes) -> None:
-        with file.replacing(self._durable) as sink:
+        is_checked = self._journaled and isinstance(file, LocalPath)  # `only_if` is a store's
+        with file.replacing(
+            self._durable, self._check_turn if is_checked else lambda: None
+        ) as sink:
             sink.reserve(len(data))
             sink.write(0, [data])
 

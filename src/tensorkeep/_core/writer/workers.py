@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from .. import crew
 from ..concurrency import IN_ORDER, request_threads, thread_count
@@ -75,13 +75,13 @@ def write_files(
         # Other threads may take every file, and only this one reports.
         report: Callable[[], None] = meter.add if meter else lambda: None
         report()
-        crew.run(
-            lambda i: write_staged(files[i], staged[i], durable, meter),
-            range(len(files)),
-            count,
-            lambda _: report(),
-            tick=report,
-        )
+        with crew.ticking(report) if meter else nullcontext():
+            crew.run(
+                lambda i: write_staged(files[i], staged[i], durable, meter),
+                range(len(files)),
+                count,
+                lambda _: report(),
+            )
         return
     from concurrent.futures import as_completed, wait
 

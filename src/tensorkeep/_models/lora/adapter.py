@@ -68,7 +68,7 @@ def lora(
     if not math.isfinite(scale):
         raise ValueError(f"scale must be a finite number, not {scale}.")
     contents = open_plainly(source, "lora")
-    config = read_config(contents.file, lora_files.CONFIG_FILE)
+    config = lora_files.config_beside(contents)
     targets = [update.target for update in lora_files.read(contents, config, {}).targets()]
     return partial(_with_lora, contents, config, _renamed(targets, rename), float(scale))
 

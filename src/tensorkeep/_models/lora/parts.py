@@ -10,12 +10,14 @@ from typing import Any
 from ..._core.errors import FormatError, UnsupportedError
 from ..._core.header import jsontext
 from ..._core.messages import listed, quoted
+from ..._core.storage.configs import read_config
 from ..._core.tensor import loading
 from ..._core.tensor.base import Reindex, Tensor, readable
 from ..._core.tensor.contents import Contents
 from ..._core.tensor.table import Table
 
 CONFIG_FILE = "adapter_config.json"
+_OF_KOHYA = re.compile(r"\.(lora_(down|up)\.weight|alpha)$")  # which no config belongs to
 PEFT = "base_model.model."
 FACTOR = re.compile(
     r"(?P<prefix>base_model\.model\.|lora_(?:unet|te[123]?)_"
@@ -120,6 +122,15 @@ class Adapter:
 
     def targets(self) -> list[Update | Replacement]:
         return [*self.updates, *self.replacements]
+
+
+def config_beside(contents: Contents) -> dict[str, Any] | None:
+    try:
+        return read_config(contents.file, CONFIG_FILE)
+    except PermissionError:  # which may only mean that it is absent
+        if all(_OF_KOHYA.search(name) for name in contents.table):
+            return None
+        raise
 
 
 def read(

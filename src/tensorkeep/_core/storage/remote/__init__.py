@@ -4,9 +4,7 @@
 needs more than fsspec's common calls has a subclass of that.
 
     client     the base classes, and the caches
-    ranged     reads ranges of a URL: redirects, retries, and what an answer says of its file
-    sockets    makes those requests with urllib3, straight into the destination
-    direct     chooses between that route and the store's own client
+    ranged     reads ranges of a URL, for HTTP and the Hub: redirects and retries
     uploads    sends a file in parts, side by side
     failures   turns a client's errors into OSErrors, and waits in ways that Ctrl-C can end
 """

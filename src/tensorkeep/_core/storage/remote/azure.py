@@ -12,13 +12,12 @@ from typing import Any
 from azure.core import MatchConditions
 from fsspec.asyn import sync
 
+from ...header.dtypes import Array
 from ..sinks import Sink
-from .client import ABSENT, Info, described
-from .direct import Direct, knows
-from .ranged import Link
+from .client import ABSENT, ChangedError, Info, ObjectStore, described, place
+from .failures import awaited
 from .uploads import Upload
 
-_LOGIN = ("account_name", "account_key", "connection_string", "sas_token", "anon", "account_host")
 _FILE = {"is_directory": "false"}  # as adlfs marks its own
 _POLL_SECONDS = 0.2
 
@@ -28,23 +27,23 @@ def _blob(fs: Any, path: str) -> Any:
     return fs.service_client.get_blob_client(container, name)
 
 
-class Azure(Direct):
-    def is_understood(self) -> bool:
-        # A key can sign, and a SAS is in the URL already. An Entra login can do neither.
-        login = self.fs.service_client.credential
-        return (
-            knows(self.fs.storage_options, *_LOGIN, "blocksize", "assume_container_exists")
-            and (login is None or hasattr(login, "account_key"))
-            and not self.fs.version_aware
-        )
+class Azure(ObjectStore):
+    def read(
+        self, path: str, info: Info, offset: int, out: Array, kept: dict[str, Any]
+    ) -> tuple[int, bool]:
+        """As adlfs does it, but with the answer's own tag."""
 
-    def link(self, file: str) -> Link:
-        if self.fs.service_client.credential is None:
-            return Link(_blob(self.fs, file).url)
-        return Link(self.fs.sign(file, expiration=3600))
+        async def fetch() -> tuple[int, bool]:
+            options = {"version_id": self.fs.split_path(path)[2], **self.fs._timeout_kwargs}
+            stream = await _blob(self.fs, path).download_blob(offset, out.size, **options)
+            if stream.properties.etag.strip('"') != info.version.get("tag"):
+                raise ChangedError
+            done = 0
+            async for chunk in stream.chunks():  # `readall` would copy them twice more
+                done += place(chunk, out[done:])
+            return done, True
 
-    def version_of(self, headers: Any) -> dict[str, str]:
-        return {"tag": headers["ETag"].strip('"')}
+        return awaited(self.fs.loop, fetch())
 
     def described(self, info: Mapping[str, Any]) -> Info:
         tag = info.get("etag")

@@ -25,7 +25,9 @@ import fsspec
 import numpy as np
 
 from ...concurrency import DISTANT, IN_ORDER, ProcessLock
+from ...errors import UnsupportedError
 from ...header.dtypes import Array
+from ...messages import printable, redacted
 from ..local_sources import lock_of
 from ..location import Support
 from ..sinks import FileSink, Sink
@@ -42,10 +44,18 @@ class Info(NamedTuple):
     size: int | None  # None for a folder, and -1 if the store does not say
     version: dict[str, str]
     head: bytes = b""  # the first bytes, if the look-up brought them along
-    has_ranges: bool = True  # False if its server gives only the whole file
+    obstacle: str = ""  # why it can be read only whole
 
 
 ABSENT = Info(None, {})  # what a write expects of a name that is free
+COMPRESSED = "its server sends it compressed, with Content-Encoding"
+
+
+def only_whole(path: str, why: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{printable(redacted(path))} cannot be read in parts, since {why}. Use load, or download "
+        "it first."
+    )
 
 
 class ChangedError(Exception):
@@ -116,7 +126,8 @@ class Client:
         return self.fs.open(path, "rb", cache_type="none")
 
     def download(self, path: str, file: Any) -> None:
-        self.fs.get_file(path, file)
+        """For a file with an `obstacle`."""
+        raise UnsupportedError(f"Download {printable(redacted(path))} first, since {COMPRESSED}.")
 
     def writing(self, path: str, expected: Info | None) -> AbstractContextManager[Sink]:
         """If the store has a conditional put, this fails unless `expected` is what it replaces."""
@@ -137,7 +148,7 @@ class Client:
                     file.close()
             raise
 
-    def support(self) -> Support:
+    def support(self, path: str) -> Support:
         fs, base = self.fs, fsspec.AbstractFileSystem
         renames = not fs.async_impl and type(fs).mv is not base.mv
         return Support(True, bool(fs.async_impl or type(fs).cp_file is not base.cp_file), renames)
@@ -146,7 +157,7 @@ class Client:
         self.patiently(lambda: self.fs.cp_file(path, to))
 
     def move(self, path: str, to: str) -> None:
-        if self.support().renames_freely:
+        if self.support(to).renames_freely:
             self.fs.mv(path, to)
         else:
             self.copy(path, to)
@@ -246,7 +257,7 @@ class Cached(Client):
         return self._inner.parent(path)
 
     def info(self, path: str, again: bool) -> Info:
-        return self._inner.info(path, again)._replace(head=b"", has_ranges=True)
+        return self._inner.info(path, again)._replace(head=b"", obstacle="")
 
     def lacks_bucket(self, path: str) -> bool:
         return self._inner.lacks_bucket(path)
@@ -275,7 +286,7 @@ class Cached(Client):
         token, _, version = noted.partition(" ")
         # No note may stand during a download, since one that breaks off leaves a part of the file.
         is_gone = self._copies_whole and not self.fs._check_file(path)
-        if stale := version != wanted or not token.isalnum() or is_gone:
+        if stale := version != wanted or not (token.isalnum() and info.version) or is_gone:
             self._evict(path)
             token = os.urandom(8).hex()
         fs = self.fs
@@ -307,8 +318,8 @@ class Cached(Client):
             yield sink
         self._evict(path)
 
-    def support(self) -> Support:
-        return self._inner.support()
+    def support(self, path: str) -> Support:
+        return self._inner.support(path)
 
     def copy(self, path: str, to: str) -> None:
         self._inner.copy(path, to)

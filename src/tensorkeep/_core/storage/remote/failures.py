@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import errno
 import random
 import re
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from concurrent.futures import CancelledError
-from contextlib import contextmanager
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager, suppress
+from email.utils import mktime_tz, parsedate_tz
+from functools import partial
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -20,7 +24,7 @@ from ...messages import printable, redacted
 T = TypeVar("T")
 
 PAUSES = (0.1, 0.4, 1.0, 2.5)  # seconds before each further attempt
-_LONGEST_PAUSE = 30.0
+_LONGEST_PAUSE = 330.0  # that a server may ask for. The Hub counts requests for five minutes
 STALL_SECONDS = 30.0  # without a byte
 # For a client that does not say when bytes come: the time for one request, of 4 MiB at most.
 REQUEST_SECONDS = 600.0
@@ -33,10 +37,9 @@ _ADVICE = {
 
 
 class StatusError(Exception):
-    def __init__(self, status: int, retry_after: str | None = None) -> None:
-        super().__init__("")
-        self.status = status
-        self.pause = float(retry_after) if retry_after and retry_after.isdigit() else 0.0
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        super().__init__(headers.get("X-Error-Message", ""))  # how the Hub explains a gated model
+        self.status, self.headers = status, headers
 
 
 class MissingBucketError(FileNotFoundError):
@@ -49,17 +52,25 @@ def missing_bucket(label: str) -> MissingBucketError:
     )
 
 
-def awaited(loop: Any, work: Coroutine[Any, Any, T]) -> T:
+def awaited(loop: Any, work: Coroutine[Any, Any, T], is_brief: bool = True) -> T:
     """Run a read on fsspec's loop. Unlike its `sync`, this ends when the work is given up."""
-    future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, REQUEST_SECONDS), loop)
+    limit = REQUEST_SECONDS if is_brief else None
+    future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, limit), loop)
     try:
         with crew.waking(future.cancel):
+            crew.wait_until(partial(_is_done, future))
             return future.result()
     except CancelledError:
         raise AbandonedError from None
     finally:
         future.cancel()
         del future  # or its error's traceback would hold it
+
+
+def _is_done(future: Future[Any], seconds: float | None) -> bool:
+    with suppress(concurrent.futures.TimeoutError):
+        future.exception(seconds)
+    return future.done()
 
 
 def status_of(error: BaseException | None) -> int | None:
@@ -88,9 +99,17 @@ def is_passing(status: int) -> bool:
 
 
 def _pause_after(error: Exception, least: float) -> float:
-    asked = min(error.pause, _LONGEST_PAUSE) if isinstance(error, StatusError) else 0
+    headers = getattr(getattr(error, "response", error), "headers", None) or {}
+    later, asked = headers.get("Retry-After", ""), 0.0
+    if reset := re.search(r"\br=0\s*;\s*t=(\d{1,9})", headers.get("RateLimit", "")):
+        asked = int(reset[1]) + 1  # it is rounded down
+    elif later.isdecimal():
+        asked = float(later)
+    elif date := parsedate_tz(later):
+        now = parsedate_tz(headers.get("Date", ""))  # by the server's own clock
+        asked = mktime_tz(date) - (mktime_tz(now) if now else time.time())
     # Spread out, or all threads would come back at once. `random` itself is the caller's.
-    return max(least, asked) * random.SystemRandom().uniform(1, 1.5)
+    return max(least, min(asked, _LONGEST_PAUSE)) + least * random.SystemRandom().uniform(0, 0.5)
 
 
 def retrying(call: Callable[[], T], dropped: tuple[type[BaseException], ...] = ()) -> T:

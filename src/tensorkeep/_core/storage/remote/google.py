@@ -4,66 +4,67 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import inspect
-from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from urllib.parse import quote
 from xml.etree import ElementTree
 
 from ...header.dtypes import Array
+from ..atomic import cannot_overwrite
+from ..location import Support
 from ..sinks import Sink
-from . import ranged
-from .client import Info, place
-from .direct import Direct, knows
+from .client import COMPRESSED, Info, ObjectStore, described, place
 from .failures import awaited
-from .ranged import Link, Reader
 from .uploads import Upload
 
-_OPTIONS = ("token", "project", "access", "endpoint_url", "default_location", "cache_timeout")
+# Those that do not change what an upload must send.
+_OPTIONS = {
+    *("token", "project", "access", "endpoint_url", "default_location", "cache_timeout"),
+    *("session_kwargs", "requests_timeout", "block_size", "version_aware"),
+    *("skip_instance_cache", "use_listings_cache", "listings_expiry_time", "max_paths"),
+}
 
 
-class Google(Direct):
+class Google(ObjectStore):
     """Each read names a generation, so it cannot come from another."""
 
-    uses_proxies = False
+    def described(self, info: Mapping[str, Any]) -> Info:
+        if info.get("contentEncoding") == "gzip":  # it is unpacked on the way, whatever the range
+            return described(info)._replace(size=-1, obstacle=COMPRESSED)
+        return described(info)
 
-    def _pins(self) -> bool:
-        # Older releases of gcsfs would take the argument and ignore it.
-        return "generation" in inspect.signature(self.fs.url).parameters
-
-    def is_understood(self) -> bool:
-        return knows(self.fs.storage_options, *_OPTIONS) and self._pins()
-
-    def key(self, path: str, info: Info) -> Hashable:
-        return path, info.version.get("generation")
-
-    def link(self, file: tuple[str, str | None]) -> Link:
-        # A token works with every kind of login, and a signature only with a service account.
-        self.fs.credentials.apply(headers := dict[str, str]())
-        return Link(self.fs.url(*file), headers)
-
-    def info(self, path: str, again: bool) -> Info:
-        return self.own_info(path, again)
-
-    def read_by(
-        self, reader: Reader, path: str, info: Info, offset: int, out: Array
+    def read(
+        self, path: str, info: Info, offset: int, out: Array, kept: dict[str, Any]
     ) -> tuple[int, bool]:
-        answer = reader.get(self.key(path, info), offset, out)
-        ranged.check(answer, path, info, offset, info.version)
-        return answer.size, "generation" in info.version
-
-    def own_read(self, path: str, info: Info, offset: int, out: Array) -> tuple[int, bool]:
         generation = info.version.get("generation")
-        if not generation or not self._pins():
-            return super().own_read(path, info, offset, out)
         work = self.fs._cat_file(path, start=offset, end=offset + out.size, generation=generation)
-        return place(awaited(self.fs.loop, work), out), True
+        return place(awaited(self.fs.loop, work), out), bool(generation)
+
+    def _is_zonal(self, path: str) -> bool:
+        """Such a bucket cannot copy, and its writer replaces an object as soon as it opens."""
+        ask = getattr(self.fs, "_is_zonal_bucket", None)  # which gcsfs's plain class lacks
+        is_zonal = ask and awaited(self.fs.loop, ask(self.fs.split_path(path)[0]))
+        return bool(is_zonal or getattr(self.fs, "rcu_rapid_write", False))
+
+    def support(self, path: str) -> Support:
+        return Support(False, False, False) if self._is_zonal(path) else super().support(path)
 
     @contextmanager
     def writing(self, path: str, expected: Info | None) -> Iterator[Sink]:
-        with ExitStack() as stack, _Upload(self, path, expected, stack).running() as sink:
-            yield sink
+        if is_zonal := self._is_zonal(path):
+            self.forget(path)
+            if self.fs.exists(path):
+                raise cannot_overwrite(path)
+        upload = _Upload(self, path, expected, stack := ExitStack())
+        try:
+            with stack, upload.running() as sink:
+                yield sink
+        except BaseException:
+            if is_zonal and upload.in_turn:
+                with suppress(Exception):
+                    self.remove(path)
+            raise
 
 
 class _Upload(Upload):
@@ -74,7 +75,8 @@ class _Upload(Upload):
         bucket, key, _ = self.fs.split_path(path)
         self._url = f"{self.fs._location}/{bucket}/{quote(key)}"
         self._stack = stack
-        self._in_turn: Sink | None = None
+        self.in_turn: Sink | None = None
+        self._id: str | None = None
         self._position = 0
 
     def can_rewind(self) -> bool:
@@ -93,18 +95,18 @@ class _Upload(Upload):
     def begin(self) -> None:
         kind = {"Content-Type": "application/octet-stream"}
         try:
-            if not knows(self.fs.storage_options, *_OPTIONS, "session_kwargs", "requests_timeout"):
+            if any(value and key not in _OPTIONS for key, value in self.fs.storage_options.items()):
                 raise ValueError("Such options are for gcsfs")
             _, answer = self.fs.call("POST", f"{self._url}?uploads", headers=kind)
             self._id = ElementTree.fromstring(answer).findall("{*}UploadId")[0].text
         except Exception:
-            self._in_turn = self._stack.enter_context(self._client.writing_in_turn(self.path))
+            self.in_turn = self._stack.enter_context(self._client.writing_in_turn(self.path))
 
     def send(self, number: int, part: bytearray) -> None:
-        if self._in_turn is None:
+        if self.in_turn is None:
             super().send(number, part)
         else:
-            self._in_turn.write(self._position, [bytes(part)])
+            self.in_turn.write(self._position, [bytes(part)])
             self._position += len(part)
 
     async def put_part(self, number: int, data: bytearray) -> str:
@@ -116,7 +118,7 @@ class _Upload(Upload):
         return str(headers["ETag"])
 
     def complete(self, parts: list[Any]) -> None:
-        if self._in_turn is None:
+        if self.in_turn is None:
             root = ElementTree.Element("CompleteMultipartUpload")
             for number, tag in enumerate(parts, 1):
                 part = ElementTree.SubElement(root, "Part")
@@ -128,5 +130,5 @@ class _Upload(Upload):
                 raise OSError(answer.decode(errors="replace"))
 
     def discard(self) -> None:
-        if self._in_turn is None:
+        if self._id:
             self.fs.call("DELETE", self._url, uploadId=self._id)

@@ -1,22 +1,28 @@
-"""HTTP. With options other than headers, fsspec's aiohttp session makes the requests."""
+"""HTTP, by fsspec's aiohttp session."""
 
 from __future__ import annotations
 
 import asyncio
+import string
+from contextlib import AsyncExitStack
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import aiohttp
+import numpy as np
+from yarl import URL
 
 from ...header.dtypes import Array
 from . import failures
-from .client import Info, place
-from .direct import Direct, knows
+from .client import COMPRESSED, HEAD_BYTES, ChangedError, Info, ObjectStore, only_whole, place
 from .ranged import Answer, Link, Reader, Transport, has_range
 
 DROPPED = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, asyncio.TimeoutError)
 # In order of trust: mirrors of one file agree on the first, and may not on its time.
 _VALIDATORS = ("ETag", "x-goog-generation", "x-amz-version-id", "Last-Modified")
+_WEAK = "weak ETag"  # which shows a change, and does not promise the same bytes
+_NO_RANGES = "its server does not serve the ranges that are asked for"
+_CREDENTIALS = ("headers", "auth", "cookies")
 
 
 async def drain(content: Any, out: Array, may_break: bool = True) -> int:
@@ -31,43 +37,55 @@ async def drain(content: Any, out: Array, may_break: bool = True) -> int:
     return done
 
 
-class _Session(Transport):
-    """It follows redirects itself, with its cookies."""
+def _options(fs: Any) -> dict[str, Any]:
+    stall = failures.STALL_SECONDS
+    timeout = aiohttp.ClientTimeout(sock_connect=stall, sock_read=stall)
+    return dict(fs.kwargs if "timeout" in fs.client_kwargs else {"timeout": timeout, **fs.kwargs})
+
+
+class Session(Transport):
+    """That of an HTTPFileSystem, with its options and its cookies."""
 
     dropped = DROPPED
 
     def __init__(self, fs: Any) -> None:
         self._fs = fs
+        self.follows_redirects = fs.kwargs.get("allow_redirects", True)
 
-    def request(self, method: str, url: str, headers: dict[str, str], out: Array) -> Answer:
-        return failures.awaited(self._fs.loop, self._request(method, url, headers, out))
+    def request(self, method: str, link: Link, headers: dict[str, str], out: Array) -> Answer:
+        return failures.awaited(self._fs.loop, self._request(method, link, headers, out))
 
-    async def _request(self, method: str, url: str, headers: dict[str, str], out: Array) -> Answer:
-        options = {"allow_redirects": True, **self._fs.kwargs}
-        options["headers"] = {**(options.get("headers") or {}), **headers}
-        if "timeout" not in self._fs.client_kwargs:
-            stall = failures.STALL_SECONDS
-            options.setdefault(
-                "timeout", aiohttp.ClientTimeout(sock_connect=stall, sock_read=stall)
-            )
-        session = await self._fs.set_session()
-        async with session.request(method, self._fs.encode_url(url), **options) as response:
+    async def _request(self, method: str, link: Link, own: dict[str, str], out: Array) -> Answer:
+        session, url = await self._fs.set_session(), self._fs.encode_url(link.url)
+        options: dict[str, Any] = _options(self._fs)
+        options.update(allow_redirects=False, auto_decompress=False)
+        if link.is_redirected:  # a signature holds only for the very text
+            url = URL(quote(link.url, string.punctuation), encoded=True)
+            options.pop("params", None)
+        async with AsyncExitStack() as stack:
+            if link.is_foreign:
+                options = {key: options[key] for key in options if key not in _CREDENTIALS}
+                if any(getattr(session, key, None) for key in _CREDENTIALS):
+                    session = await stack.enter_async_context(_without_credentials(session))
+            options["headers"] = {**(options.get("headers") or {}), **own}
+            response = await stack.enter_async_context(session.request(method, url, **options))
             size, is_sized = 0, response.status == 206 or response.content_length is not None
-            if has_range(response.status, headers):
+            if has_range(response.status, own):
                 size = await drain(response.content, out, is_sized)
-            if not options["allow_redirects"] and 300 <= response.status < 400:
-                raise failures.StatusError(response.status)
             return Answer(response.status, response.headers, size)
 
 
-class Http(Direct):
-    uses_proxies = False
-    refuses_cookies = True
+def _without_credentials(session: aiohttp.ClientSession) -> aiohttp.ClientSession:
+    shared = {key: getattr(session, key) for key in ("cookie_jar", "timeout", "trust_env")}
+    return aiohttp.ClientSession(connector=session.connector, connector_owner=False, **shared)
+
+
+class Http(ObjectStore):
     has_bucket = True
 
     def __init__(self, fs: Any) -> None:
         super().__init__(fs)
-        self._client_reader = Reader(_Session(fs), Link)
+        self._reader = Reader(Session(fs), Link)
 
     def join(self, folder: str, name: str) -> str:
         path, mark, query = folder.partition("?")
@@ -77,28 +95,50 @@ class Http(Direct):
         path, mark, query = path.partition("?")
         return f"{path.rpartition('/')[0]}{mark}{query}"
 
-    def is_understood(self) -> bool:
-        return knows(self.fs.storage_options, "headers", "encoded", "simple_links", "same_scheme")
-
-    def link(self, file: str) -> Link:
-        if "@" in urlsplit(file).netloc:
-            raise ValueError("A login in the URL is for aiohttp")
-        return Link(str(self.fs.encode_url(file)), dict(self.fs.kwargs.get("headers") or {}))
-
-    def version_of(self, headers: Any) -> dict[str, str]:
-        found = [(key, headers[key].removeprefix("W/")) for key in _VALIDATORS if key in headers]
-        return dict(found[:1])
-
     def download(self, path: str, file: Any) -> None:
-        stall = failures.STALL_SECONDS
-        timeout = aiohttp.ClientTimeout(sock_connect=stall, sock_read=stall)
-        options = (
-            {} if "timeout" in {*self.fs.kwargs, *self.fs.client_kwargs} else {"timeout": timeout}
-        )
-        failures.awaited(self.fs.loop, self.fs._get_file(path, file, **options))
+        failures.awaited(self.fs.loop, self.fs._get_file(path, file, **_options(self.fs)), False)
 
-    def own_info(self, path: str, again: bool) -> Info:
-        return self._client_reader.info(path, again, self.version_of)
+    def info(self, path: str, again: bool) -> Info:
+        """With the file's first bytes. Not by HEAD, which a signed URL refuses."""
+        self._reader.forget(path)
+        head = np.empty(1 if again else HEAD_BYTES, np.uint8)
+        answer = self._reader.get(path, 0, head)
+        size, version = 0 if answer.status == 416 else answer.total(), _version(answer)
+        if answer.is_compressed():
+            return Info(-1, version, b"", COMPRESSED)
+        if size is None and answer.status == 206:
+            size = self._reader.get(path, 0, head[:0], "HEAD").total()
+        elif size is None and answer.size < head.size:
+            size = answer.size
+        data = head[: answer.size].tobytes() if answer.starts_at(0) else b""
+        obstacle = ""
+        if answer.status == 200 and size != 0:
+            obstacle = _NO_RANGES
+        elif size != len(data) and version.keys() <= {_WEAK}:
+            obstacle = "no strong ETag and no date says that two of its parts are of one version"
+        return Info(-1 if size is None else size, version, data, obstacle)
 
-    def own_read(self, path: str, info: Info, offset: int, out: Array) -> tuple[int, bool]:
-        return self.read_by(self._client_reader, path, info, offset, out)
+    def read(
+        self, path: str, info: Info, offset: int, out: Array, kept: dict[str, Any]
+    ) -> tuple[int, bool]:
+        if info.obstacle:
+            raise only_whole(path, info.obstacle)
+        answer = self._reader.get(path, offset, out)
+        is_comparable = (version := _version(answer)).keys() == info.version.keys()
+        if is_comparable and version != info.version:
+            raise ChangedError
+        check_range(answer, path, info, offset)
+        return answer.size, is_comparable
+
+
+def _version(answer: Answer) -> dict[str, str]:
+    found = {key: answer.headers[key] for key in _VALIDATORS if key in answer.headers}
+    weak = {_WEAK: found.pop("ETag")} if found.get("ETag", "").startswith("W/") else {}
+    return dict([*found.items()][:1]) | weak
+
+
+def check_range(answer: Answer, path: str, info: Info, offset: int) -> None:
+    if answer.status == 416 or answer.total() not in (None, info.size):
+        raise ChangedError
+    if not answer.starts_at(offset):
+        raise only_whole(path, _NO_RANGES)

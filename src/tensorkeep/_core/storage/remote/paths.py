@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import re
+import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -14,7 +15,6 @@ from fsspec.implementations.cached import CachingFileSystem
 
 from ... import crew
 from ...concurrency import DISTANT, request_threads
-from ...errors import UnsupportedError
 from ...header.dtypes import Array
 from ...messages import printable, redacted
 from .. import atomic
@@ -39,6 +39,7 @@ from .client import (
     Info,
     Memory,
     ObjectStore,
+    only_whole,
 )
 from .failures import (
     MissingBucketError,
@@ -56,6 +57,8 @@ _PACKAGES = {
     "s3": "s3fs",
     "hf": "huggingface_hub",
 }
+# An older gcsfs would ignore the generation of a read and the condition of a write.
+_LOWEST = {"gcsfs": [2026, 12], "huggingface_hub": [1, 0]}
 _LEAST_SHARE = 512 << 10  # of one read, for a thread
 
 
@@ -71,6 +74,12 @@ def _client_for(fs: Any) -> Client:
         return Client(fs)
     if not any(kind.__module__.startswith(_PACKAGES[protocol]) for kind in type(fs).__mro__):
         return ObjectStore(fs) if fs.async_impl else Client(fs)
+    if (lowest := _LOWEST.get(package := _PACKAGES[protocol])) is not None:
+        version = sys.modules[package].__version__
+        if list(map(int, re.findall(r"\d+", version))) < lowest:
+            raise ImportError(
+                f"This needs {package} {lowest[0]}.{lowest[1]} or later, not {version}. Upgrade it."
+            )
     match protocol:
         case "abfs":
             from .azure import Azure
@@ -193,20 +202,22 @@ class RemotePath(Location):
 
     def open_whole(self, mode: Mode, keep_open: bool = True) -> Source:
         info = self.info()
-        if info.has_ranges:
+        if not info.obstacle:
             return self._opened(mode, info)
         spooled = Spooled(mode, self.label)
-        with self.asking() as client:
-            client.download(self.path, spooled.file)
+        try:
+            with self.asking() as client:
+                client.download(self.path, spooled.file)
+        except OSError as error:
+            error.strerror = f"{error.strerror}. It must come in one piece, since {info.obstacle}"
+            raise
         return spooled.finished()
 
     def _opened(self, mode: Mode, info: Info) -> Source:
         if info.size is None:
             raise IsADirectoryError(errno.EISDIR, "Is a folder", self.label)
         if info.size < 0:
-            raise UnsupportedError(
-                f"The server gives no size for {self.label}. Use load, or download it first."
-            )
+            raise only_whole(self.label, info.obstacle or "its server gives no size")
         return RemoteFile(self, mode, info)
 
     def names(self) -> list[str]:
@@ -286,7 +297,8 @@ class RemotePath(Location):
                 stack.close()
 
     def support(self) -> Support:
-        return self.client.support()
+        with self.asking() as client:
+            return client.support(self.path)
 
     def link(self, to: Location) -> None:
         with self.asking() as client:

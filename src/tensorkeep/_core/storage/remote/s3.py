@@ -1,56 +1,36 @@
-"""S3: read by presigned URLs, or by s3fs's client, which does not retry the reading of a body."""
+"""S3, by s3fs's client, which does not retry the reading of a body."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from email.utils import parsedate_to_datetime
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 from s3fs.core import S3_RETRYABLE_ERRORS
 
 from ...header.dtypes import Array
 from ..sinks import Sink
-from .client import ABSENT, ChangedError, Info, described
-from .direct import Direct, knows
-from .failures import (
-    StatusError,
-    awaited,
-    retrying,
-    retrying_on_the_loop,
-)
+from .client import ABSENT, HEAD_BYTES, ChangedError, Info, ObjectStore, described
+from .failures import awaited, retrying, retrying_on_the_loop, status_of
 from .http import DROPPED, drain
-from .ranged import Link
-from .uploads import Upload
+from .uploads import MOST_PARTS, Upload
 
 T = TypeVar("T")
 
-_LOGIN = ("anon", "key", "secret", "token", "username", "password", "profile")
-_PLACE = ("endpoint_url", "region_name", "use_ssl", "cache_regions")
-_KEYS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
-_CONFIG = ("max_pool_connections", "signature_version", "region_name", "s3")
+_COPY_BYTES = 128 << 20  # for each request
 
 
-def _version(tag: str | None, time: Any, number: str | None) -> dict[str, str]:
+def _version(fields: Mapping[str, Any]) -> dict[str, str]:
     """The tag alone would not do: an index may be replaced by one with the same bytes."""
-    fields = {"tag": tag and tag.strip('"'), "time": time and int(time.timestamp())}
-    fields["id"] = None if number == "null" else number
-    return {key: str(value) for key, value in fields.items() if value}
+    tag, time, number = map(fields.get, ("ETag", "LastModified", "VersionId"))
+    found = {"tag": tag and tag.strip('"'), "time": time and int(time.timestamp())}
+    found["id"] = None if number == "null" else number
+    return {key: str(value) for key, value in found.items() if value}
 
 
-def _keep_version_4(signature_version: Any, **_: Any) -> str | None:
-    """botocore presigns with version 2 in old regions, which their new buckets refuse."""
-    return "s3v4-query" if signature_version in ("v4-query", "s3v4-query") else None
-
-
-class S3(Direct):
-    def __init__(self, fs: Any) -> None:
-        super().__init__(fs)
-        # Older releases of s3fs send requester_pays with only some of their requests.
-        fs.s3_additional_kwargs = {**fs.req_kw, **fs.s3_additional_kwargs}
-
+class S3(ObjectStore):
     def patiently(self, request: Callable[[], T]) -> T:
         """Since 1.44, botocore gives up on a 500 or a 503 within a quarter of a second.
 
@@ -58,54 +38,63 @@ class S3(Direct):
         """
         return retrying(request)
 
-    def is_understood(self) -> bool:
-        fs = self.fs
-        return (
-            knows(fs.storage_options, *_LOGIN, *_PLACE, "client_kwargs", "config_kwargs")
-            and knows(fs.client_kwargs, *_PLACE, *_KEYS)
-            and knows(fs.config_kwargs, *_CONFIG)
-        )
-
-    def authorities(self) -> str | None:
-        setting = self.fs.session.get_config_variable("ca_bundle")
-        return setting or os.environ.get("REQUESTS_CA_BUNDLE") or None
-
-    def link(self, file: str) -> Link:
-        bucket, key, _ = self.fs.split_path(file)
-
-        async def sign() -> str:
-            await self.fs.set_session()
-            events = (await self.fs.get_s3(bucket)).meta.events
-            events.register_first("choose-signer.s3", _keep_version_4, "tensorkeep")
-            return str(await self.fs._url(file))
-
-        if not key:
-            raise StatusError(404)  # as for any other folder
-        return Link(awaited(self.fs.loop, sign()))
-
-    def version_of(self, headers: Any) -> dict[str, str]:
-        time = headers.get("Last-Modified")
-        time = time and parsedate_to_datetime(time)
-        return _version(headers.get("ETag"), time, headers.get("x-amz-version-id"))
-
     def described(self, info: Mapping[str, Any]) -> Info:
-        version = _version(info.get("ETag"), info.get("LastModified"), info.get("VersionId"))
-        return described(info)._replace(version=version)
+        return described(info)._replace(version=_version(info))
 
-    def own_read(self, path: str, info: Info, offset: int, out: Array) -> tuple[int, bool]:
+    def info(self, path: str, again: bool) -> Info:
+        bucket, key, _ = self.fs.split_path(path)
+        try:
+            info = self._with_head(path) if key and not again else None
+            return info or super().info(path, again)
+        except PermissionError:
+            # Credentials for `run/*` may not ask for the object `run`. And S3 says 403 for an
+            # absent object, unless they may list the whole bucket.
+            with suppress(PermissionError):
+                if self._first_key(bucket, f"{key.rstrip('/')}/"):
+                    return Info(None, {})
+                if self._first_key(bucket, key) != key:
+                    raise FileNotFoundError(path) from None
+            raise
+
+    def _first_key(self, bucket: str, prefix: str) -> str | None:
+        ask = partial(self.fs._call_s3, "list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
+        found = self.patiently(lambda: awaited(self.fs.loop, ask()))
+        self.has_bucket = True
+        return next((row["Key"] for row in found.get("Contents", ())), None)
+
+    def _with_head(self, path: str) -> Info | None:
+        """By one request, unless the path is empty or a folder."""
+        head = np.empty(HEAD_BYTES, np.uint8)
+        try:
+            size, fields = self._get(path, 0, head)
+        except OSError as error:
+            if status_of(error) in (404, 416):
+                return None
+            raise
+        self.has_bucket = True
+        total = fields.get("ContentRange", "").rpartition("/")[2] or fields["ContentLength"]
+        return Info(int(total), _version(fields), head[:size].tobytes()) if size else None
+
+    def read(
+        self, path: str, info: Info, offset: int, out: Array, kept: dict[str, Any]
+    ) -> tuple[int, bool]:
+        size, fields = self._get(path, offset, out)
+        tags = _version(fields).get("tag"), info.version.get("tag")
+        if all(tags) and tags[0] != tags[1]:
+            raise ChangedError
+        return size, all(tags)
+
+    def _get(self, path: str, offset: int, out: Array) -> tuple[int, dict[str, Any]]:
         bucket, key, version = self.fs.split_path(path)
         request = {"Bucket": bucket, "Key": key, "Range": f"bytes={offset}-{offset + out.size - 1}"}
         request |= {"VersionId": version} if version else {}
 
-        async def fetch() -> tuple[int, bool]:
+        async def fetch() -> tuple[int, dict[str, Any]]:
             response = await self.fs._call_s3("get_object", **request)
             try:
-                tags = response.get("ETag", "").strip('"'), info.version.get("tag")
-                if all(tags) and tags[0] != tags[1]:
-                    raise ChangedError
-                if offset and not response.get("ContentRange", "").startswith(f"bytes {offset}-"):
+                if not response.get("ContentRange", "bytes 0-").startswith(f"bytes {offset}-"):
                     raise OSError("The server answered with another range than was asked for")
-                return await drain(response["Body"], out), all(tags)
+                return await drain(response["Body"], out), response
             finally:
                 response["Body"].close()
 
@@ -113,6 +102,10 @@ class S3(Direct):
 
     def writing(self, path: str, expected: Info | None) -> AbstractContextManager[Sink]:
         return _Upload(self, path, expected).running()
+
+    def copy(self, path: str, to: str) -> None:
+        """s3fs's own leaves the parts of a copy that fails, and those are billed."""
+        _Upload(self, to, None).copy(path, self.info(path, again=True).size or 0)
 
 
 class _Upload(Upload):
@@ -140,8 +133,7 @@ class _Upload(Upload):
         answer = await retrying_on_the_loop(
             partial(self.fs._call_s3, "upload_part", PartNumber=number, Body=data, **self._object)
         )
-        fields = [field for field in ("ETag", "ChecksumSHA256") if field in answer]
-        return {"PartNumber": number, **{field: answer[field] for field in fields}}
+        return _part(number, answer)
 
     def complete(self, parts: list[Any]) -> None:
         self._call(
@@ -149,4 +141,31 @@ class _Upload(Upload):
         )
 
     def discard(self) -> None:
-        self._call("abort_multipart_upload")
+        if "UploadId" in self._object:
+            self._call("abort_multipart_upload")
+
+    def copy(self, path: str, size: int) -> None:
+        source = dict(zip(("Bucket", "Key"), self.fs.split_path(path)[:2], strict=True))
+        step = max(_COPY_BYTES, -(-size // MOST_PARTS))
+
+        async def copy_part(number: int) -> dict[str, Any]:
+            where = f"bytes={(number - 1) * step}-{min(size, number * step) - 1}"
+            fields = {"PartNumber": number, "CopySource": source, "CopySourceRange": where}
+            answer = await retrying_on_the_loop(
+                partial(self.fs._call_s3, "upload_part_copy", **fields, **self._object)
+            )
+            return _part(number, answer["CopyPartResult"])
+
+        with self.cleaning_up():
+            if size <= step:
+                self._call("copy_object", CopySource=source)
+                return
+            self.begin()
+            for number in range(1, -(-size // step) + 1):
+                self.start(number, partial(copy_part, number))
+            self.complete(self.landed())
+
+
+def _part(number: int, answer: Mapping[str, Any]) -> dict[str, Any]:
+    fields = [field for field in ("ETag", "ChecksumSHA256") if field in answer]
+    return {"PartNumber": number, **{field: answer[field] for field in fields}}

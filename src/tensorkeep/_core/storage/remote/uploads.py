@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -17,7 +17,7 @@ from .client import ABSENT, Client, Info
 from .failures import status_of
 
 PART_BYTES = 5 << 20  # the least that S3 and GCS take
-_MOST_PARTS = 9000  # of the 10,000 that they allow
+MOST_PARTS = 9000  # of the 10,000 that they allow
 
 
 class Upload(Sink):
@@ -38,7 +38,7 @@ class Upload(Sink):
         raise NotImplementedError
 
     def discard(self) -> None:
-        """Drop the parts of an upload that has begun."""
+        """Drop the parts, if the upload has begun."""
 
     def __init__(self, client: Client, path: str, expected: Info | None) -> None:
         self.expected = expected  # what `put_whole` and `complete` may replace; None for anything
@@ -54,7 +54,7 @@ class Upload(Sink):
         self._sent: dict[int, Any] = {}
 
     def reserve(self, size: int) -> None:
-        self._part_size = max(PART_BYTES, -(-size // _MOST_PARTS))
+        self._part_size = max(PART_BYTES, -(-size // MOST_PARTS))
 
     def can_rewind(self) -> bool:
         self._rewinds = True
@@ -88,9 +88,15 @@ class Upload(Sink):
             self.send(self._parts, part)
 
     def send(self, number: int, part: bytearray) -> None:
+        self.start(number, lambda: self.put_part(number, part))
+
+    def start(self, number: int, request: Callable[[], Coroutine[Any, Any, Any]]) -> None:
         self._await(self._most_in_flight - 1)
-        future = asyncio.run_coroutine_threadsafe(self.put_part(number, part), self.fs.loop)
-        self._in_flight.append((number, future))
+        self._in_flight.append((number, asyncio.run_coroutine_threadsafe(request(), self.fs.loop)))
+
+    def landed(self) -> list[Any]:
+        self._await(0)
+        return [self._sent[number] for number in sorted(self._sent)]
 
     def _await(self, most: int) -> None:
         while len(self._in_flight) > most:
@@ -105,8 +111,8 @@ class Upload(Sink):
         self._end_part()
         for number, part in enumerate(self._held, 1):
             self.send(number, part)
-        self._await(0)
-        self._if_unchanged(lambda: self.complete([self._sent[n] for n in sorted(self._sent)]))
+        parts = self.landed()
+        self._if_unchanged(lambda: self.complete(parts))
 
     def _if_unchanged(self, publish: Callable[[], None]) -> None:
         try:
@@ -125,15 +131,19 @@ class Upload(Sink):
     @contextmanager
     def running(self) -> Iterator[Sink]:
         """The file appears if the block passes, and otherwise nothing is left."""
-        try:
+        with self.cleaning_up():
             yield self
             self._finish()
+
+    @contextmanager
+    def cleaning_up(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             with suppress(Exception):
                 # A part that lands afterwards would be kept, and billed.
                 wait([future for _, future in self._in_flight])
-                if self._parts:
-                    self.discard()
+                self.discard()
             raise
         finally:
             self._client.forget(self.path)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -94,7 +94,7 @@ class Transfer:
             self._put(jobs[0], self.read(jobs[0]))
         elif jobs:
             self._conditions = Conditions(needs, self._target.is_ordered(), bool(self._hashes))
-            with one_version():
+            with crew.ticking(self._report) if self._meter else nullcontext(), one_version():
                 for alone, run in groupby(jobs, lambda job: runs_alone(job, self._conditions)):
                     if alone:
                         for group in run:
@@ -121,7 +121,6 @@ class Transfer:
             lambda rests: [rest() for rest in rests],
             plan.ahead,
             self._abandon if outermost else lambda: None,
-            self._report,
         )
 
     def _only_writes(self, job: Work) -> bool:

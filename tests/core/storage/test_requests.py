@@ -1,9 +1,11 @@
-"""The two routes of reading a store: when each is taken, and that both survive a bad server."""
+"""What is sent to a store, and that a read survives a bad server."""
 
+import gzip
+import io
 import json
-import socket
 import threading
-from urllib.parse import parse_qs, urlsplit
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,13 +14,12 @@ from support import W, assert_same, linux_only, posix_only, run_python
 
 import tensorkeep as tk
 from tensorkeep._core import crew
-from tensorkeep._core.crew import AbandonedError
 
 BIG = {"w": np.arange(3_000_000, dtype="f4")}
 
 
 @pytest.fixture
-def web(fsspec, aiohttp, urllib3, monkeypatch):
+def web(fsspec, aiohttp, monkeypatch):
     monkeypatch.setattr("tensorkeep._core.storage.remote.failures.PAUSES", (0, 0))
     with serving(Web) as server:
         server.files["bucket/m"] = tk.dumps(BIG)
@@ -29,13 +30,14 @@ def s3_options(server, **more):
     return {"key": "k", "secret": "s", "endpoint_url": server.url, **more}
 
 
-@pytest.fixture(params=["http", "http by aiohttp", "s3", "s3 by s3fs"])
-def route(request, web, s3fs):
+@pytest.fixture(params=["http", "s3"])
+def route(request, web):
     """A URL and its options. As S3, the stand-in can only give files."""
-    if request.param.startswith("http"):
-        return f"{web.url}/bucket/m", {"ssl": False} if "by" in request.param else {}
-    more = {"config_kwargs": {"read_timeout": 0.3, "retries": {"max_attempts": 0}}}
-    return "s3://bucket/m", s3_options(web, **more if "by" in request.param else {})
+    if request.param == "http":
+        return f"{web.url}/bucket/m", {}
+    request.getfixturevalue("s3fs")
+    quick = {"read_timeout": 0.3, "retries": {"max_attempts": 0}}
+    return "s3://bucket/m", s3_options(web, config_kwargs=quick)
 
 
 def test_short_and_broken_answers_are_continued(web, route):
@@ -110,49 +112,85 @@ def test_ctrl_c_ends_a_stalled_download_and_leaves_no_thread(web, route, fault):
     url, options = route
     if "config_kwargs" in options:
         options["config_kwargs"] = {"read_timeout": 1e6, "retries": {"max_attempts": 0}}
-    web.faults, web.always = [None] * (2 if "config_kwargs" in options else 1), fault
+    web.faults, web.always = [None], fault
     assert run_python(INTERRUPTED, url, json.dumps(options)).split() == ["0"] * 3
 
 
-def test_a_tls_handshake_that_stalls_is_given_up_too(urllib3, fsspec, monkeypatch):
-    from tensorkeep._core.storage.remote import sockets
+@pytest.mark.parametrize("fault", ["stall", "silence", 503])
+@pytest.mark.parametrize("threads", [1, None])
+def test_progress_is_called_while_a_server_stalls_so_that_it_can_cancel(
+    web, route, fault, threads, monkeypatch
+):
+    checkpoint = tk.open(route[0], storage_options=route[1], threads=threads)
+    monkeypatch.setattr("tensorkeep._core.storage.remote.failures.PAUSES", (60,))
+    web.always, calls, cancel = fault, [], InterruptedError()
 
-    monkeypatch.setattr(sockets, "_CONNECT_SECONDS", 60)
-    errors = []
+    def report(done, total):
+        calls.append(done)
+        if len(calls) == 5:
+            raise cancel
 
-    def work(job):
-        if threading.current_thread() is threading.main_thread():
-            connections.append(listener.accept()[0])
-            connections[0].recv(1)
-            raise KeyboardInterrupt
-        try:
-            sockets.Sockets(False).request("GET", url, {}, np.empty(1, "u1"))
-        except Exception as error:
-            errors.append((type(error), str(error.__context__)))
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url, connections = f"https://127.0.0.1:{listener.getsockname()[1]}/", []
-        with pytest.raises(KeyboardInterrupt):
-            crew.run(work, [0, 1], 2)
-        connections[0].close()
-    assert errors[0][0] is AbandonedError and "timed out" not in errors[0][1]
+    for work in (tk.load, partial(tk.save, dest=io.BytesIO())):
+        calls.clear()
+        with pytest.raises(InterruptedError) as caught:
+            work(checkpoint, progress=report)
+        assert caught.value is cancel and max(calls) < 1000
+    assert "tensorkeep" not in [thread.name for thread in threading.enumerate()]
 
 
-def test_s3_is_signed_with_version_4_and_opens_with_one_request_for_each_file(web, s3fs, tmp_path):
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Retry-After": "100"},
+        {"Retry-After": "Fri, 01 Jan 2021 00:01:40 GMT", "Date": "Fri, 01 Jan 2021 00:00:00 GMT"},
+        {"RateLimit": '"resolvers";r=0;t=99'},
+    ],
+)
+def test_a_read_waits_as_long_as_the_server_asks(web, headers, monkeypatch):
+    class Busy(Web):
+        send_response = Web.send_response_only  # which adds no date
+
+        def answer(self, path, files):
+            super().answer(path, web.files) if pauses else self.reply(429, headers=headers)
+
+    monkeypatch.setattr(crew, "pause", (pauses := []).append)
+    with serving(Busy) as server:
+        assert_same(tk.load(f"{server.url}/bucket/m"), BIG)
+    assert pauses == [100]
+
+
+@pytest.mark.parametrize(
+    ("headers", "cause"),
+    [
+        ({"ETag": '"1"', "Content-Encoding": "gzip"}, "compressed"),
+        ({"ETag": 'W/"1"'}, "no strong ETag"),
+        ({}, "no strong ETag"),
+        ({"ETag": 'W/"1"', "Last-Modified": "Fri, 01 Jan 2021 00:00:00 GMT"}, None),
+    ],
+)
+def test_ranges_that_cannot_be_joined_give_way_to_one_download(web, headers, cause):
+    data = web.files["bucket/m"]
+    data = gzip.compress(data, 1) if "Content-Encoding" in headers else data
+
+    class Odd(Web):
+        def answer(self, path, files):
+            self.ranged(data, headers)
+
+    with serving(Odd) as server:
+        assert_same(tk.load(f"{server.url}/m"), BIG)
+        assert server.wholes == bool(cause)
+        with pytest.raises(tk.UnsupportedError, match=cause) if cause else nullcontext():
+            assert tk.open(f"{server.url}/m")["w"][-1] == BIG["w"][-1]
+
+
+def test_s3_opens_with_one_request_for_each_file(web, s3fs, tmp_path):
     tensors = {f"t{i}": W + i for i in range(40)}
     tk.save(tensors, tmp_path, max_shard_size=24)
     web.files |= {f"bucket/{file.name}": file.read_bytes() for file in tmp_path.iterdir()}
     options = s3_options(web, client_kwargs={"region_name": "us-east-1"})
     checkpoint = tk.open("s3://bucket/model.safetensors.index.json", storage_options=options)
-    assert [method for method, _ in web.log] == ["GET"] * 42
-    assert all("X-Amz-Signature" in parse_qs(urlsplit(path).query) for _, path in web.log)
+    assert [method for method, _ in web.log] == ["GET"] * 41 + ["HEAD"]  # which checks the index
     assert_same(tk.load(checkpoint), tensors)
-
-
-def test_a_refused_first_request_goes_to_the_stores_own_client(web, s3fs):
-    web.faults = [400, None, 400]
-    assert_same(tk.load("s3://bucket/m", storage_options=s3_options(web)), BIG)
-    assert ["Authorization" in own for own in web.headers[:5]] == [False, True, False, True, True]
 
 
 def test_requester_pays_goes_with_every_request(web, s3fs):
@@ -171,7 +209,6 @@ def test_s3_goes_through_the_environments_proxy(web, s3fs, monkeypatch):
         monkeypatch.setenv("http_proxy", proxy.url.replace("//", "//me:pw@"))
         assert_same(tk.load("s3://bucket/m", storage_options=s3_options(web)), BIG)
         assert not web.log and proxy.headers[0]["Proxy-Authorization"] == "Basic bWU6cHc="
-        assert not any("Authorization" in own for own in proxy.headers)
 
 
 def test_headers_and_logins_reach_the_server_and_not_the_host_that_it_redirects_to(web):
@@ -179,42 +216,89 @@ def test_headers_and_logins_reach_the_server_and_not_the_host_that_it_redirects_
         def answer(self, path, files):
             self.reply(302, headers={"Location": web.url + path})
 
-    with serving(Redirecting) as front:
-        options = {"headers": {"Authorization": "Bearer t"}}
-        assert_same(tk.load(f"{front.url}/bucket/m", storage_options=options), BIG)
-        assert [own["Authorization"] for own in front.headers] == ["Bearer t"]
-        assert not any("Authorization" in own for own in web.headers)
+    login = {"headers": {"Authorization": "Bearer t", "X-Key": "t"}}
+    for options in (login, {"client_kwargs": login}):
+        with serving(Redirecting) as front:
+            assert_same(tk.load(f"{front.url}/bucket/m", storage_options=options), BIG)
+            assert [own["Authorization"] for own in front.headers] == ["Bearer t"]
+            assert not any("Authorization" in own or "X-Key" in own for own in web.headers)
     web.reset()
     assert_same(tk.load(web.url.replace("//", "//me:pw@") + "/bucket/m"), BIG)
     assert {own["Authorization"] for own in web.headers} == {"Basic bWU6cHc="}
 
 
+@pytest.fixture
+def on_hub(hub, web, tmp_path, monkeypatch):
+    with serving(Hub) as server:
+        server.files["m"], server.storage = web.files["bucket/m"], web
+        settings = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_TOKEN": "stand-in"}
+        for key, value in (settings | {"HF_HUB_DISABLE_TELEMETRY": "1"}).items():
+            monkeypatch.setenv(key, value)
+        yield server
+
+
+@pytest.mark.parametrize("name", ["o/r", "o/renamed"])
 @pytest.mark.parametrize("client", ["default", "the program's own"])
-def test_the_hub_resolves_each_file_once_until_its_link_expires(
-    hub, web, tmp_path, monkeypatch, client
-):
+def test_the_hub_resolves_each_file_once_until_its_link_expires(on_hub, web, client, name):
     code = """
         import sys, huggingface_hub as hub, numpy as np, tensorkeep as tk
         if sys.argv[1] != "default":
             hub.set_client_factory(lambda: hub.utils._http.default_client_factory())
-        checkpoint = tk.open("hf://o/r/m")
+        checkpoint = tk.open(f"hf://{sys.argv[2]}/m")
         for _ in range(2):
             assert (checkpoint["w"] == np.arange(3_000_000)).all()
     """
-    with serving(Hub) as server:
-        server.files["m"], server.storage = web.files["bucket/m"], web
-        web.faults = [None] * 5 + [403]
-        settings = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_TOKEN": "stand-in"}
-        for key, value in (settings | {"HF_HUB_DISABLE_TELEMETRY": "1"}).items():
-            monkeypatch.setenv(key, value)
-        run_python(code, client)
-    resolves = [
-        own
-        for (_, path), own in zip(server.log, server.headers, strict=True)
-        if "/resolve/" in path
-    ]
+    web.faults = [None] * 5 + [403]
+    run_python(code, client, name)
+    requests = zip(on_hub.log, on_hub.headers, strict=True)
+    resolves = [own for (_, path), own in requests if "/r/resolve/" in path]
     assert [own["Authorization"] for own in resolves] == ["Bearer stand-in"] * 2
     assert len(web.log) > 6 and not any("Authorization" in own for own in web.headers)
+
+
+def test_the_hubs_cache_serves_the_same_version_and_serves_offline(on_hub, web, monkeypatch):
+    load = "import tensorkeep as tk; print(tk.load('hf://o/r/m')['w'][-1])"
+    run_python("import huggingface_hub as hub; hub.hf_hub_download('o/r', 'm')")
+    web.reset()
+    assert float(run_python(load)) == BIG["w"][-1] and not web.log
+    on_hub.files["m"] = tk.dumps({"w": -BIG["w"]})
+    assert float(run_python(load)) == -BIG["w"][-1]
+    on_hub.reset()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    refused = """
+        import pytest, tensorkeep as tk
+        checkpoint = tk.open("hf://o/r@main/m")
+        for work in (checkpoint.dequantize, lambda: tk.save(checkpoint, "hf://o/r/m")):
+            with pytest.raises(OSError, match="(?i)offline"):  # its config was never asked for
+                work()
+    """
+    assert float(run_python(load)) == BIG["w"][-1] and not run_python(refused) and not on_hub.log
+
+
+def test_a_zonal_bucket_refuses_an_overwrite_before_anything_changes(gcsfs, monkeypatch):
+    async def is_zonal(self, bucket):
+        return True
+
+    monkeypatch.setattr(gcsfs.GCSFileSystem, "_is_zonal_bucket", is_zonal)
+    with serving(Google) as server:
+        options = {"storage_options": {"token": "anon", "endpoint_url": server.url, "project": "p"}}
+        for url, size in (("gs://b/shards", 24), ("gs://b/one.safetensors", None)):
+            tk.save({"a": W, "b": -W}, url, max_shard_size=size, **options)
+            before = dict(server.files)
+            with pytest.raises(OSError, match="new name"):
+                tk.save({"a": W + 1, "b": W}, url, max_shard_size=size, **options)
+            assert server.files == before
+            assert_same(tk.load(url, **options), {"a": W, "b": -W})
+        with tk.CheckpointManager("gs://b/run", keep=1, **options) as manager:
+            for step in range(2):
+                manager.save(step, {"w": W + step})
+        assert_same(tk.load(manager.path(1), **options), {"w": W + 1})
+
+
+def test_a_gcsfs_that_would_ignore_versions_is_refused(gcsfs, monkeypatch):
+    monkeypatch.setattr(gcsfs, "__version__", "2026.8.0")
+    with serving(Google) as server, pytest.raises(ImportError, match=r"gcsfs 2026\.12 or later"):
+        tk.open("gs://b/m", storage_options={"token": "anon", "endpoint_url": server.url})
 
 
 @pytest.mark.parametrize("has_parts", [True, False])
@@ -234,7 +318,7 @@ def test_an_upload_to_gcs_goes_in_parts(gcsfs, has_parts):
 
 
 @linux_only
-def test_connections_are_reused_and_close_with_the_checkpoint(web):
+def test_connections_are_reused(web):
     code = """
         import gc, os, sys, threading, tensorkeep as tk
         tk.load(sys.argv[1])
@@ -243,14 +327,11 @@ def test_connections_are_reused_and_close_with_the_checkpoint(web):
         def state():
             return len(os.listdir("/proc/self/fd")), threading.active_count()
         before = state()
-        checkpoint = tk.open(sys.argv[1], threads=1)
-        tk.load(checkpoint)
-        print(state()[0] - before[0])
-        tk.load(checkpoint, threads=8)
-        del checkpoint
+        for _ in range(5):
+            tk.load(sys.argv[1], threads=1)
         print(state() == before)
     """
-    assert run_python(code, f"{web.url}/bucket/m").split() == ["1", "True"]
+    assert run_python(code, f"{web.url}/bucket/m").split() == ["True"]
 
 
 def test_another_packages_file_system_may_stand_for_a_known_protocol(fsspec):
