@@ -27,7 +27,6 @@ BINARY = getattr(os, "O_BINARY", 0)
 # Without O_NONBLOCK, opening a named pipe would wait for a writer.
 _READ = os.O_RDONLY | BINARY | getattr(os, "O_NONBLOCK", 0)
 _HEAD_BYTES = 4096
-_SMALL_ROW_BYTES = 32 << 10  # up to which copying a row twice costs less than a call in Python
 # Up to this size, reading a whole file costs less than mapping it.
 SMALL_BYTES = 256 << 10
 # Whether a file that is open or mapped cannot be replaced or removed.
@@ -284,11 +283,10 @@ class PlainFile(LocalFile):
 
     def read_rows(self, offsets: Array, out: Array) -> None:
         """The fast path: one loop in C, with one check at the end."""
-        if self.fd is not None and hasattr(os, "pread") and out.shape[1] <= _SMALL_ROW_BYTES:
-            data = b"".join(map(os.pread, repeat(self.fd), repeat(out.shape[1]), offsets.tolist()))
+        if self.fd is not None and hasattr(os, "preadv"):
+            count = sum(map(os.preadv, repeat(self.fd), zip(out), offsets.tolist()))
             _check_unchanged(self, self.fd, self.stamp)
-            if len(data) == out.size:
-                out.reshape(-1).data[:] = data
+            if count == out.size:
                 return
         super().read_rows(offsets, out)
 
