@@ -58,7 +58,8 @@ def warn_of_quantization(before: Table, after: Table, floats: DType | None) -> N
     if floats and floats.bits <= 8 and after is not before:
         warn(
             f"A cast to {floats.name} only rounds each value, and does not quantise: it makes no "
-            "scales, so small weights become 0, and loaders get no quantization_config."
+            "scales, so small weights become 0, and loaders get no quantization_config. "
+            f"To quantise, use {advice('adapters.quantize', '--quantize')}."
         )
 
 
