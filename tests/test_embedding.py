@@ -34,6 +34,10 @@ def test_use_imports_nothing_optional_prints_nothing_and_leaves_no_thread(path):
     assert run_python(code, path) == ""
 
 
+def test_the_import_alone_gives_numpy_the_names_of_the_dtypes():
+    assert run_python("import numpy, tensorkeep; print(numpy.dtype('bfloat16').itemsize)") == "2\n"
+
+
 def test_the_public_names_are_the_intended_ones():
     assert {name for name, _ in inspect.getmembers(tk) if name[0] != "_"} == set(tk.__all__)
     assert {n for n, v in vars(tk).items() if n[0] != "_" and not inspect.ismodule(v)} <= set(

@@ -3,6 +3,9 @@
 import sys as _sys
 import typing as _typing
 
+# Programs count on this to teach numpy names such as "bfloat16".
+import ml_dtypes as _ml_dtypes  # noqa: F401
+
 from ._core.errors import (
     ChecksumError,
     Error,
