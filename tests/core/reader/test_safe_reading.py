@@ -219,6 +219,7 @@ def test_a_206_must_say_that_it_is_the_range_that_was_asked_for(fsspec, aiohttp,
             start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
             form = said if start else "bytes 0-{last}/{size}"
             self.send_response(206)
+            self.send_header("ETag", '"1"')
             if form:
                 self.send_header(
                     "Content-Range", form.format(start=start, last=last, size=len(data))
