@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from typing_extensions import Unpack
 
 from .._core.checkpoint import Checkpoint, contents_of, options_of
 from .._core.errors import ChecksumError, FormatError
@@ -25,6 +24,9 @@ from .._core.tensor.table import Table
 from . import codes
 from .patched import ANOTHER_BASE, Step, patched
 from .record import BLOCKS, CHANGES, Grid, damaged, decode
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def open_delta(source: Openable, options: Any) -> Delta:
