@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -141,3 +142,8 @@ def shrink_chunks(monkeypatch):
     monkeypatch.setattr("tensorkeep._deltas.record.BLOCK_VALUES", 64)
     monkeypatch.setattr("tensorkeep._deltas.patched.BLOCK_VALUES", 64)
     monkeypatch.setattr("tensorkeep._core.concurrency.cores", lambda: 3)
+
+
+def copy_tree(source, dest, **options):
+    """Wine lacks the call that copytree would use."""
+    shutil.copytree(source, dest, copy_function=shutil.copy, **options)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import W, assert_same, run_python
+from support import W, assert_same, copy_tree, run_python
 
 import tensorkeep as tk
 
@@ -75,7 +75,7 @@ def test_a_plain_save_and_load_imports_few_modules(path):
 
 def test_a_plain_copy_works_under_another_name(tmp_path):
     copy = tmp_path / "mytool" / "_vendor" / "keep"
-    shutil.copytree(Path(tk.__file__).parent, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    copy_tree(Path(tk.__file__).parent, copy, ignore=shutil.ignore_patterns("__pycache__"))
     code = """
         import os, pickle, sys
         os.chdir(sys.argv[1])
@@ -168,7 +168,7 @@ def test_a_pyinstaller_build_reads_every_format_with_no_hook(pyinstaller, tmp_pa
     """
     (tmp_path / "app.py").write_text(textwrap.dedent(app))
     # The guide's own command, on a copy, since PyInstaller cannot follow an editable install.
-    shutil.copytree(Path(tk.__file__).parent, tmp_path / "tensorkeep")
+    copy_tree(Path(tk.__file__).parent, tmp_path / "tensorkeep")
     guide = (Path(__file__).parents[1] / "docs" / "embedding.md").read_text("utf-8")
     [flags] = re.findall(r"```sh\npyinstaller (.*?)```", guide.replace("\\\n", ""), re.DOTALL)
     subprocess.run([sys.executable, "-m", "PyInstaller", *flags.split()], cwd=tmp_path, check=True)

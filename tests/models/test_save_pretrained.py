@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 from injection import injected
 from servers import Hub, Web, serving
-from support import W, assert_same, linux_only, peak_mib
+from support import W, assert_same, copy_tree, linux_only, peak_mib
 
 import tensorkeep as tk
 from tensorkeep._cli import main
@@ -326,15 +326,15 @@ def test_a_fault_at_any_file_call_leaves_all_old_or_all_new_or_no_config(change,
         )
 
     folder_of("words", {}, {"tokenizer_config.json": "new", "tokenizer.json": "new"})
-    shutil.copytree("base", "fresh")
+    copy_tree("base", "fresh")
     old, outcomes = state_of("base"), Counter()
-    shutil.copytree("base", "out")
+    copy_tree("base", "out")
     with injected(10**9, None) as calls:
         save()
     new = state_of(dest)
     for at in range(len(calls)):
         shutil.rmtree(dest)
-        shutil.copytree("fresh", dest)
+        copy_tree("fresh", dest)
         error = KeyboardInterrupt() if how == "ctrl-c" else OSError(errno.ENOSPC, "No space")
         fault = partial(os._exit, 0) if how == "kill" else partial(fail, error)
         if how == "kill" and (child := os.fork()):

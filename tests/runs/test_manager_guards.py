@@ -1,14 +1,13 @@
 """A run is never restarted, renumbered or shared by accident."""
 
 import errno
-import shutil
 import subprocess
 import sys
 import textwrap
 
 import numpy as np
 import pytest
-from support import W, posix_only, run_python
+from support import W, copy_tree, posix_only, run_python
 
 import tensorkeep as tk
 from tensorkeep._runs import steps
@@ -73,7 +72,7 @@ def test_a_copy_of_the_runs_folder_does_not_free_its_lock(dest, tmp_path):
     """
     with tk.CheckpointManager(dest) as manager:
         manager.save(1, {"w": W}).result()
-        shutil.copytree(dest, tmp_path / "backup")
+        copy_tree(dest, tmp_path / "backup")
         assert run_python(code, dest) == "refused\n"
 
 

@@ -1,13 +1,12 @@
 """The folders of Lightning, Megatron and DeepSpeed, and the limits of large ones."""
 
 import pickle
-import shutil
 from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same
+from support import assert_same, copy_tree
 
 import tensorkeep as tk
 from tensorkeep._core.header import limits
@@ -57,7 +56,7 @@ def test_the_data_files_raise_the_limit_of_the_listing(torch, tmp_path, monkeypa
 def zero(request, tmp_path):
     """A copy of a run that DeepSpeed 0.20.4 saved on two ranks, and what its own script gives."""
     samples = Path(__file__).parents[2] / "data" / "deepspeed"
-    shutil.copytree(samples / f"stage-{request.param}", tmp_path / "run")
+    copy_tree(samples / f"stage-{request.param}", tmp_path / "run")
     return tmp_path / "run", tk.load(samples / f"stage-{request.param}-merged.pt")
 
 
