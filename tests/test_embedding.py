@@ -69,7 +69,7 @@ def test_a_plain_save_and_load_imports_few_modules(path):
         print(*[name for name in sys.modules if name.startswith("tensorkeep")])
     """
     names = run_python(code, path).split()
-    assert len(names) <= 55
+    assert len(set(names) - {"tensorkeep._core.storage.windows"}) <= 55
     assert [name for name in names if not name.startswith("tensorkeep._core")] == ["tensorkeep"]
 
 

@@ -413,6 +413,7 @@ def test_only_the_model_is_published_and_the_rest_is_listed(base, capsys):
     assert not any(b"secret" in file.read_bytes() for file in Path("out").iterdir())
     assert main(["convert", "base", "more", "--copy-files", "--also", "*.md"]) == 0
     assert Path("more/notes.md").exists() and "'hf_token.txt'" in capsys.readouterr().out
+    base = tk.open("base")  # which was replaced above
     tk.save_pretrained(base.cast("bf16"), "all", files_from="base", also="*")
     assert set(private) - set(os.listdir("all")) == {".env"}
     assert tk.open("all").infos[EMBED].code == "BF16"

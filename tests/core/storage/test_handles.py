@@ -38,7 +38,8 @@ def test_a_checkpoint_saves_over_its_own_source(tmp_path, size, mode):
 
 @windows_only
 @SHARDS
-def test_a_save_over_a_held_file_is_refused_before_anything_changes(tmp_path, size):
+def test_a_save_over_a_held_file_is_refused_before_anything_changes(tmp_path, size, monkeypatch):
+    monkeypatch.setattr("tensorkeep._core.storage.local_sources.SMALL_BYTES", 0)
     tk.save(LAYERS, tmp_path / "m", max_shard_size=size)
     before = contents(tmp_path)
     held = tk.open(tmp_path / "m")["c"]
