@@ -96,6 +96,8 @@ except tk.FormatError as error:
 
 def refusal(case, path):
     """The message, the seconds and the peak MiB of a fresh process that opens the file."""
+    if case.startswith("an index"):  # which only its name makes one
+        path = path.with_name("model.safetensors.index.json")
     path.write_bytes(CASES[case]())
     done = subprocess.run(
         [sys.executable, "-c", ATTEMPT, path], capture_output=True, text=True, check=False
