@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same, posix_only, run_python
+from support import assert_same, copy_tree, posix_only, run_python
 
 import tensorkeep as tk
 
@@ -132,7 +132,7 @@ def test_a_step_stands_alone_and_a_run_says_what_it_is(tmp_path):
     manager = run(tmp_path / "run", [1, 2, 3, 4], reuse=True)
     with pytest.raises(FileNotFoundError, match="step-00000004"):
         tk.open(tmp_path / "run")
-    shutil.copytree(manager.path(3), tmp_path / "copy", copy_function=shutil.copy)
+    copy_tree(manager.path(3), tmp_path / "copy")
     shutil.rmtree(manager.path(3))
     assert tk.load_tree(tmp_path / "copy")["step"] == 3 and loaded(manager) == 4
 

@@ -120,16 +120,16 @@ class Request:
         _refuse_if_quantized(source)
         settings = read_config(source.file, "config.json") or {}
         plain_model, model = self._models(settings)
-        table, splits = source.table, {}
+        table, splits, known = source.table, {}, {}
         if plain_model and model:
             splits = choosing.split_experts(table, plain_model, model)
             table = _split(table, splits)
-        names, plain = self._chosen(table, model)
+            known = _known_names(table, model)
+        names, plain = self._chosen(table, model, known)
         weights = {name: readable(table[name].tensor) for name in names}
         modules = [name.removesuffix(".weight") for name in names]
         config = schemes.config_of(self.scheme, [w.shape for w in weights.values()], modules)
         if model:
-            known = _known_names(table, model)
             shapes = {known.get(name, name): shape for name, shape in table.shapes().items()}
             config = choosing.for_loader(config, model, shapes, {known[name] for name in names})
         with capped(options_of(checkpoint).threads):
@@ -158,7 +158,7 @@ class Request:
             return None, None
 
     def _chosen(
-        self, table: Table, model: live.Built | None
+        self, table: Table, model: live.Built | None, known: dict[str, str]
     ) -> tuple[list[str], dict[str, list[str]]]:
         shapes = table.shapes()
         matrices = [
@@ -166,7 +166,6 @@ class Request:
         ]
         layers = {name: choosing.Layer(name) for name in matrices}
         if model:
-            known = _known_names(table, model)
             is_packed = self.scheme.kind != "fp8"
             found = choosing.layers_of(model, {known[n]: shapes[n] for n in known}, is_packed)
             layers = {name: found[known[name]] for name in known if known[name] in found}
