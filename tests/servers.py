@@ -190,9 +190,12 @@ class Google(Handler):
         if name == "o":
             prefix = self.query.get("prefix", "")
             names = [own for own in files if own.startswith(prefix)]
-            return self.reply(
-                200, {"kind": "storage#objects", "items": list(map(self.described, names))}
-            )
+            deeper = [
+                own for own in names if "delimiter" in self.query and "/" in own[len(prefix) :]
+            ]
+            folders = sorted({own[: own.index("/", len(prefix)) + 1] for own in deeper})
+            items = [self.described(own) for own in names if own not in deeper]
+            return self.reply(200, {"kind": "storage#objects", "items": items, "prefixes": folders})
         if name not in files or self.query.get("generation") not in (
             None,
             self.described(name)["generation"],

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor, wait
 from contextlib import suppress
 from linecache import getline
 
@@ -234,6 +234,45 @@ def test_saves_at_exit_are_written(tmp_path):
     run_python(code, tmp_path)
     for name in ("hook", "running", "alone"):
         assert_same(tk.load(tmp_path / name), dict.fromkeys("ab", np.ones(9)))
+
+
+@pytest.mark.parametrize("imported", ["before", "after"])
+def test_a_save_is_finished_while_python_closes_its_executors(tmp_path, imported):
+    """Python closes each kind of pool, and joins its workers, while the main thread is alive."""
+    code = """
+        import concurrent.futures as futures, multiprocessing, sys, time
+        import numpy as np, tensorkeep as tk
+        saver, tensors = tk.BackgroundSaver(), {"a": np.ones(9), "b": np.ones(9)}
+        if sys.argv[2] == "after":
+            saver.save(tensors, sys.argv[1] + "/first").result()
+        pool = futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        pool.submit(time.sleep, 1)
+        class Late(futures.Executor):
+            def submit(self, *task):
+                time.sleep(0.2)
+                return pool.submit(*task)
+        saver.save(tensors, sys.argv[1] + "/last", max_shard_size=72, executor=Late())
+    """
+    run_python(code, tmp_path, imported)
+    assert_same(tk.load(tmp_path / "last"), dict.fromkeys("ab", np.ones(9)))
+
+
+def test_a_save_outlives_its_executors_block_and_not_a_broken_executor(tmp_path):
+    closed, tensors = threading.Event(), {"a": W, "b": -W}
+
+    class Late(ThreadPoolExecutor):
+        def submit(self, *task):
+            closed.wait()
+            return super().submit(*task)
+
+    with tk.BackgroundSaver() as saver:
+        with Late() as executor:
+            saver.save(tensors, tmp_path, max_shard_size=24, executor=executor)
+        closed.set()
+    with Late(initializer=lambda: 1 / 0) as broken, pytest.raises(BrokenExecutor):
+        wait([broken.submit(int)])
+        tk.save({"a": -W, "b": W}, tmp_path, max_shard_size=24, executor=broken)
+    assert_same(tk.load(tmp_path), tensors)
 
 
 def test_each_shards_task_carries_only_that_shard(tmp_path):

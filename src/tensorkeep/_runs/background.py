@@ -26,7 +26,7 @@ from .._core.writer.prepared import Prepared
 from .._core.writer.writing import SaveResult
 from .._state.recording import taken_apart
 from . import snapshot
-from .exiting import FailureAtExit
+from .exiting import AwaitedThread, FailureAtExit
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -78,7 +78,7 @@ class _Save:
         if threading.main_thread().is_alive():
             # A free-threaded Python would pass on the context of whatever call this one is within.
             run = partial(Context().run, self._run)
-            thread = threading.Thread(target=run, name="tensorkeep saver", daemon=False)
+            thread = AwaitedThread(target=run, name="tensorkeep saver", daemon=False)
             with suppress(RuntimeError):  # no more threads may start
                 thread.start()
                 self.thread = thread

@@ -1,13 +1,45 @@
-"""Keeps a process from exiting with 0 after a failure that it was never told of."""
+"""The end of a program: its saves are finished, and a failure that it never saw is shown."""
 
 from __future__ import annotations
 
 import atexit
 import os
 import sys
+import threading
+from functools import cache
 from typing import Any
 
 from .._core.errors import Error
+
+
+class AwaitedThread(threading.Thread):
+    """The program's end waits for it while executors still take tasks.
+
+    Python closes them before it joins an ordinary thread. The stores' clients need the one that
+    asyncio has, to look up a host or to sign a request.
+    """
+
+    def start(self) -> None:
+        _hook_the_exit()
+        super().start()
+
+
+@cache
+def _hook_the_exit() -> None:
+    # These hooks run last first, so the one that this import registers must be there already.
+    import concurrent.futures.thread  # noqa: F401
+
+    threading._register_atexit(_join_awaited)  # type: ignore[attr-defined]  # atexit is too late
+
+
+def _join_awaited() -> None:
+    # A future's callback may start another.
+    while running := [
+        thread
+        for thread in threading.enumerate()
+        if isinstance(thread, AwaitedThread) and thread.is_alive()
+    ]:
+        running[0].join()
 
 
 class FailureAtExit:

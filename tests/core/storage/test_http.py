@@ -230,6 +230,36 @@ def test_gcs_takes_names_with_brackets_and_reads_one_generation(gcsfs, monkeypat
             tk.open(url, **options)
 
 
+def test_a_run_on_gcs_rotates_and_resumes(gcsfs):
+    with serving(Google) as server:
+        options = {"storage_options": {"token": "anon", "endpoint_url": server.url, "project": "p"}}
+        with tk.CheckpointManager("gs://b/run", keep=2, **options) as manager:
+            for step in range(3):
+                manager.save(step, {"w": W + step})
+        manager, state = tk.CheckpointManager("gs://b/run", **options), {"w": 0 * W}
+        assert (manager.steps, manager.load_into(state)) == ([1, 2], 2)
+    assert_same(state, {"w": W + 2})
+
+
+def test_gcs_gets_a_save_that_is_running_at_exit_and_a_later_one_is_told_why_not(gcsfs):
+    code = """
+        import atexit, sys, numpy as np, tensorkeep as tk
+        login = {"token": "anon", "endpoint_url": sys.argv[1], "project": "p"}
+        def late():
+            try:
+                tk.save({"w": np.ones(9)}, "gs://b/late", storage_options=login)
+            except OSError as error:
+                print(error)
+        atexit.register(late)
+        tk.BackgroundSaver().save({"w": np.ones(9)}, "gs://b/m", storage_options=login)
+    """
+    with serving(Google) as server:
+        server.delay = 0.1
+        said = run_python(code, server.url.replace("127.0.0.1", "localhost"))
+    assert list(server.files) == ["m"] and "not in an atexit hook" in said
+    assert_same(tk.loads(server.files["m"]), {"w": np.ones(9)})
+
+
 def test_a_sharded_save_to_the_hub_is_one_commit(hub, fsspec, tmp_path, monkeypatch):
     code = """
         import sys, numpy as np, pytest, tensorkeep as tk
@@ -247,14 +277,15 @@ def test_a_sharded_save_to_the_hub_is_one_commit(hub, fsspec, tmp_path, monkeypa
         tk.save(tensors, "hf://o/r/one.safetensors")
         with pytest.raises(NotADirectoryError):
             tk.save(tensors, "hf://o/r/one.safetensors", max_shard_size=100)
+        tk.BackgroundSaver().save(tensors, "hf://o/r/at-exit.safetensors")
     """
     with serving(Hub) as server:
         settings = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_TOKEN": "stand-in"}
         for key, value in (settings | {"HF_HUB_DISABLE_TELEMETRY": "1"}).items():
             monkeypatch.setenv(key, value)
         run_python(code)
-    assert len([path for _, path in server.log if "/commit/" in path]) == 6
-    assert len(server.files) == 5
+    assert len([path for _, path in server.log if "/commit/" in path]) == 7
+    assert len(server.files) == 6
 
 
 @pytest.mark.parametrize("shift", [-4, 4])

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import real_stores
-from support import W, assert_same, linux_only, peak_mib
+from support import W, assert_same, linux_only, peak_mib, run_python
 
 import tensorkeep as tk
 from tensorkeep._core.storage.locating import locate
@@ -78,6 +78,23 @@ def test_a_run_rotates_reuses_and_resumes(store):
     manager = tk.CheckpointManager(store.url, **store.options)
     assert (manager.steps, manager.load_into(state), state.pop("step")) == ([2, 3], 3, 3)
     assert_same(state, {"frozen": BIG[:9], "w": W + 3})
+
+
+def test_a_last_save_that_nobody_waits_for_arrives(store):
+    """The clients run work on asyncio's thread pool, which Python closes at exit."""
+    code = """
+        import json, sys, time, numpy as np, tensorkeep as tk
+        url, options = sys.argv[1], json.loads(sys.argv[2])
+        tensors, slow = {"w": np.ones(1 << 20)}, lambda *_: time.sleep(0.1)
+        tk.BackgroundSaver().save(tensors, url + "/m", progress=slow, **options)
+        if sys.argv[3] == "run":
+            tk.CheckpointManager(url + "/run", progress=slow, **options).save(7, tensors)
+    """
+    options = json.dumps(store.options).replace("127.0.0.1", "localhost")  # which needs a look-up
+    for last in ("file", "run"):
+        run_python(code, f"{store.url}/{last}", options, last)
+        assert_same(tk.load(f"{store.url}/{last}/m", **store.options), {"w": np.ones(1 << 20)})
+    assert tk.CheckpointManager(f"{store.url}/run/run", **store.options).steps == [7]
 
 
 def test_deltas(store):

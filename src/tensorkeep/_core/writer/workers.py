@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 
@@ -90,10 +89,12 @@ def write_files(
         for file, location in zip(files, staged, strict=True):
             try:
                 sizes[executor.submit(write_staged, file, location, durable)] = file.size
-            except RuntimeError:
-                if threading.main_thread().is_alive():
+            except RuntimeError as error:
+                # A background save may outlive the executor's block, or the program's end may have
+                # closed it. Only the message tells that from a broken executor.
+                if "shutdown" not in str(error):
                     raise
-                write_staged(file, location, durable, meter)  # executors take no task at exit
+                write_staged(file, location, durable, meter)
         for future in as_completed(sizes):
             future.result()
             if meter:

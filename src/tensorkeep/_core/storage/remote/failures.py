@@ -7,6 +7,7 @@ import concurrent.futures
 import errno
 import random
 import re
+import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import CancelledError, Future
@@ -179,6 +180,8 @@ def _translated(error: Exception, label: str) -> Exception:
         return OSError(code, f"{said}. {advice}" if advice else said, label)
     if isinstance(error, (TimeoutError, asyncio.TimeoutError)):
         return OSError(errno.ETIMEDOUT, "The server has stopped answering. Try again later", label)
+    if not threading.main_thread().is_alive() and re.search("shutdown|closed", detail):
+        detail += ". The program is ending. Use a store before that, and not in an atexit hook"
     if isinstance(error, (TypeError, ValueError)) and type(error).__module__ == "builtins":
         return (TypeError if isinstance(error, TypeError) else ValueError)(f"{label}: {detail}")
     codes = {
