@@ -164,9 +164,11 @@ class Google(Handler):
             return self.in_parts("/".join(parts[2:]), files)
         if parts[-2:] == ["b", "b"]:
             return self.reply(200, {"name": "b"})
-        if self.query.get("uploadType") == "multipart":
-            _, fields, data = self.body.rpartition(b"\n--")[0].split(b"\n\n", 2)
-            name = json.loads(fields.partition(b"\n--")[0])["name"]
+        if self.query.get("uploadType") in ("media", "multipart"):
+            name, data = self.query.get("name"), self.body
+            if self.query["uploadType"] == "multipart":
+                _, fields, data = self.body.rpartition(b"\n--")[0].split(b"\n\n", 2)
+                name = json.loads(fields.partition(b"\n--")[0])["name"]
             now = self.described(name)["generation"] if name in files else "0"
             if self.query.get("ifGenerationMatch", now) != now:
                 return self.reply(412, {"error": {"code": 412, "message": "Precondition Failed"}})

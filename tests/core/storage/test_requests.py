@@ -295,9 +295,36 @@ def test_a_zonal_bucket_refuses_an_overwrite_before_anything_changes(gcsfs, monk
         assert_same(tk.load(manager.path(1), **options), {"w": W + 1})
 
 
+@pytest.mark.parametrize("exists", [False, True])
+def test_an_upload_to_gcs_leaves_another_writers_file_alone(gcsfs, exists):
+    theirs = tk.dumps({"theirs": W})
+
+    class Raced(Google):
+        def answer(self, path, files):
+            if "ifGenerationMatch" in self.query and self.server.races:
+                for journal in [name for name in files if "/.tensorkeep-" in name]:
+                    files.pop(journal, None)  # as a writer that takes over does
+                files[self.server.races] = theirs
+            return super().answer(path, files)
+
+    with serving(Raced) as server:
+        login = {"token": "anon", "endpoint_url": server.url, "project": "p", "consistency": "size"}
+        url, options, server.races = "gs://b/é [1]+", {"storage_options": login}, None
+        if exists:
+            tk.save({"w": W}, f"{url}/m", **options)
+            tk.update(f"{url}/m", {"w": -W}, **options)
+            assert_same(tk.load(f"{url}/m", **options), {"w": -W})
+        server.races = name = "é [1]+/" + ("m" if exists else "model-00001-of-00002.safetensors")
+        with pytest.raises(tk.Error, match="Another writer"):
+            if exists:
+                tk.update(f"{url}/m", {"w": W}, **options)
+            tk.save({"a": W, "b": -W}, url, max_shard_size=24, **options)
+        assert server.files[name] == theirs
+
+
 def test_a_gcsfs_that_would_ignore_versions_is_refused(gcsfs, monkeypatch):
     monkeypatch.setattr(gcsfs, "__version__", "2026.8.0")
-    with serving(Google) as server, pytest.raises(ImportError, match=r"gcsfs 2026\.12 or later"):
+    with serving(Google) as server, pytest.raises(ImportError, match=r"gcsfs 2026\.10 or later"):
         tk.open("gs://b/m", storage_options={"token": "anon", "endpoint_url": server.url})
 
 

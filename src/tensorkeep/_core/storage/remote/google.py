@@ -10,6 +10,8 @@ from typing import Any
 from urllib.parse import quote
 from xml.etree import ElementTree
 
+from gcsfs.checkers import get_consistency_checker
+
 from ...header.dtypes import Array
 from ..atomic import cannot_overwrite
 from ..location import Support
@@ -18,6 +20,7 @@ from .client import COMPRESSED, Info, ObjectStore, described, place
 from .failures import awaited
 from .uploads import Upload
 
+_BINARY = {"Content-Type": "application/octet-stream"}
 # Those that do not change what an upload must send.
 _OPTIONS = {
     *("token", "project", "access", "endpoint_url", "default_location", "cache_timeout"),
@@ -84,20 +87,31 @@ class _Upload(Upload):
 
     def put_whole(self, data: bytes) -> None:
         """Only this takes a condition: the multipart upload has none."""
-        generation = self.expected and self.expected.version.get("generation", "0")
-        self.fs.pipe_file(
-            self.path,
-            data,
-            chunksize=len(data) + 1,
-            if_generation_match=generation and int(generation),
+        if not (self.expected and "generation" in self.expected.version):
+            mode = "create" if self.expected else "overwrite"
+            self.fs.pipe_file(self.path, data, chunksize=len(data) + 1, mode=mode)
+            return
+        # `pipe_file` takes a generation only in the releases that need Python 3.11.
+        bucket, key, _ = self.fs.split_path(self.path)
+        stored = self.fs.call(
+            "POST",
+            f"{self.fs._location}/upload/storage/v1/b/{bucket}/o",
+            uploadType="media",
+            name=key,
+            ifGenerationMatch=self.expected.version["generation"],
+            data=data,
+            headers=dict(_BINARY),
+            json_out=True,
         )
+        checker = get_consistency_checker(self.fs.consistency)
+        checker.update(data)
+        checker.validate_json_response(stored)
 
     def begin(self) -> None:
-        kind = {"Content-Type": "application/octet-stream"}
         try:
             if any(value and key not in _OPTIONS for key, value in self.fs.storage_options.items()):
                 raise ValueError("Such options are for gcsfs")
-            _, answer = self.fs.call("POST", f"{self._url}?uploads", headers=kind)
+            _, answer = self.fs.call("POST", f"{self._url}?uploads", headers=dict(_BINARY))
             self._id = ElementTree.fromstring(answer).findall("{*}UploadId")[0].text
         except Exception:
             self.in_turn = self._stack.enter_context(self._client.writing_in_turn(self.path))

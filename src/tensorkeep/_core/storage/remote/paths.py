@@ -57,8 +57,8 @@ _PACKAGES = {
     "s3": "s3fs",
     "hf": "huggingface_hub",
 }
-# An older gcsfs would ignore the generation of a read and the condition of a write.
-_LOWEST = {"gcsfs": [2026, 12], "huggingface_hub": [1, 0]}
+# An older gcsfs would ignore the generation of a read.
+_LOWEST = {"gcsfs": [2026, 10], "huggingface_hub": [1, 0]}
 _LEAST_SHARE = 512 << 10  # of one read, for a thread
 
 

@@ -118,7 +118,8 @@ class Upload(Sink):
         try:
             publish()
         except Exception as error:
-            if self.expected is None or status_of(error) not in (400, 404, 409, 412, 501):
+            status = 412 if isinstance(error, FileExistsError) else status_of(error)  # from gcsfs
+            if self.expected is None or status not in (400, 404, 409, 412, 501):
                 raise
             now = ABSENT
             with suppress(FileNotFoundError):
