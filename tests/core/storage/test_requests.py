@@ -40,6 +40,14 @@ def route(request, web):
     return "s3://bucket/m", s3_options(web, config_kwargs=quick)
 
 
+def test_the_aiohttp_that_mixes_up_requests_is_refused(web, route, monkeypatch):
+    monkeypatch.setattr("aiohttp.__version__", "3.9.0")
+    web.reset()
+    with pytest.raises(ImportError, match=r"aiohttp 3\.9\.1 or later, not 3\.9\.0"):
+        tk.open(route[0], storage_options=route[1])
+    assert not web.log
+
+
 def test_short_and_broken_answers_are_continued(web, route):
     checkpoint = tk.open(route[0], storage_options=route[1])
     web.reset()

@@ -16,6 +16,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
@@ -38,6 +39,19 @@ T = TypeVar("T")
 HEAD_BYTES = 64 << 10  # holds most headers, and costs less than a second request
 # Not "time" or anything with "access", which a read changes.
 _VERSION_FIELD = re.compile(r"etag|^generation|blob_id|mtime|modif|^updated|creat|^version_?id")
+_LOWEST = {
+    "aiohttp": "3.9.1",  # 3.9.0 reuses a cancelled request's connection, and so mixes up bodies
+    "gcsfs": "2026.10",  # an older one would ignore the generation of a read
+    "huggingface_hub": "1.0",
+}
+
+
+def refuse_if_old(package: str) -> None:
+    if package in _LOWEST and package in sys.modules:
+        versions = found, lowest = sys.modules[package].__version__, _LOWEST[package]
+        has, needs = (list(map(int, re.findall(r"\d+", version))) for version in versions)
+        if has < needs:
+            raise ImportError(f"This needs {package} {lowest} or later, not {found}. Upgrade it.")
 
 
 class Info(NamedTuple):
@@ -207,6 +221,10 @@ class ObjectStore(Client):
     publishes_whole = True
     has_folders = False  # making one would try to create the bucket
     has_bucket = False  # True once that is known
+
+    def __init__(self, fs: Any) -> None:
+        refuse_if_old("aiohttp")
+        super().__init__(fs)
 
     def info(self, path: str, again: bool) -> Info:
         self.forget(path)

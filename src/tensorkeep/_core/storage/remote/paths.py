@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import os
 import re
-import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -40,6 +39,7 @@ from .client import (
     Memory,
     ObjectStore,
     only_whole,
+    refuse_if_old,
 )
 from .failures import (
     MissingBucketError,
@@ -57,8 +57,6 @@ _PACKAGES = {
     "s3": "s3fs",
     "hf": "huggingface_hub",
 }
-# An older gcsfs would ignore the generation of a read.
-_LOWEST = {"gcsfs": [2026, 10], "huggingface_hub": [1, 0]}
 _LEAST_SHARE = 512 << 10  # of one read, for a thread
 
 
@@ -74,12 +72,7 @@ def _client_for(fs: Any) -> Client:
         return Client(fs)
     if not any(kind.__module__.startswith(_PACKAGES[protocol]) for kind in type(fs).__mro__):
         return ObjectStore(fs) if fs.async_impl else Client(fs)
-    if (lowest := _LOWEST.get(package := _PACKAGES[protocol])) is not None:
-        version = sys.modules[package].__version__
-        if list(map(int, re.findall(r"\d+", version))) < lowest:
-            raise ImportError(
-                f"This needs {package} {lowest[0]}.{lowest[1]} or later, not {version}. Upgrade it."
-            )
+    refuse_if_old(_PACKAGES[protocol])
     match protocol:
         case "abfs":
             from .azure import Azure
