@@ -249,6 +249,17 @@ class Server(ThreadingHTTPServer):
         pass  # a client that has read enough hangs up
 
 
+def google_login(server):
+    return {"token": "anon", "endpoint_url": server.url, "project": "p"}
+
+
+def use_as_hub(server, home, monkeypatch):
+    """For child processes, since huggingface_hub reads these as it is imported."""
+    settings = {"HF_ENDPOINT": server.url, "HF_HOME": str(home), "HF_TOKEN": "stand-in"}
+    for key, value in (settings | {"HF_HUB_DISABLE_TELEMETRY": "1"}).items():
+        monkeypatch.setenv(key, value)
+
+
 @contextmanager
 def serving(handler):
     with Server(("127.0.0.1", 0), handler) as server:

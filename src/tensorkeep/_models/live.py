@@ -97,7 +97,10 @@ class Built:
         """
         import torch
 
-        layers = {name: self.module.get_submodule(name[:-7]) for name in self.linear_weights()}
+        layers = {
+            name: self.module.get_submodule(name.removesuffix(".weight"))
+            for name in self.linear_weights()
+        }
         held = {layer: layer.weight for layer in layers.values()}
         owners, touched = {"": self.module}, set()
         for layer in held:

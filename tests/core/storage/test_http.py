@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import forge
 import numpy as np
 import pytest
-from servers import Google, Hub, Web, serving
+from servers import Google, Hub, Web, google_login, serving, use_as_hub
 from support import W, assert_same, run_python
 
 import tensorkeep as tk
@@ -212,7 +212,7 @@ def test_a_download_that_breaks_off_does_not_stay_in_a_cache(web, tmp_path, cach
 
 def test_gcs_takes_names_with_brackets_and_reads_one_generation(gcsfs, monkeypatch):
     with serving(Google) as server:
-        options = {"storage_options": {"token": "anon", "endpoint_url": server.url, "project": "p"}}
+        options = {"storage_options": google_login(server)}
         url, tensors = "gs://b/run[lr=1]", {"a": W, "b": -W}
         tk.save(tensors, url, max_shard_size=24, **options)
         assert not [path for _, path in server.log if "rewriteTo" in path]
@@ -232,7 +232,7 @@ def test_gcs_takes_names_with_brackets_and_reads_one_generation(gcsfs, monkeypat
 
 def test_a_run_on_gcs_rotates_and_resumes(gcsfs):
     with serving(Google) as server:
-        options = {"storage_options": {"token": "anon", "endpoint_url": server.url, "project": "p"}}
+        options = {"storage_options": google_login(server)}
         with tk.CheckpointManager("gs://b/run", keep=2, **options) as manager:
             for step in range(3):
                 manager.save(step, {"w": W + step})
@@ -280,9 +280,7 @@ def test_a_sharded_save_to_the_hub_is_one_commit(hub, fsspec, tmp_path, monkeypa
         tk.BackgroundSaver().save(tensors, "hf://o/r/at-exit.safetensors")
     """
     with serving(Hub) as server:
-        settings = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_TOKEN": "stand-in"}
-        for key, value in (settings | {"HF_HUB_DISABLE_TELEMETRY": "1"}).items():
-            monkeypatch.setenv(key, value)
+        use_as_hub(server, tmp_path, monkeypatch)
         run_python(code)
     assert len([path for _, path in server.log if "/commit/" in path]) == 7
     assert len(server.files) == 6

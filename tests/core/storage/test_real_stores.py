@@ -1,4 +1,4 @@
-"""One suite on MinIO and Azurite, which check signatures, by both routes of reading."""
+"""One suite on MinIO and Azurite, which check signatures."""
 
 import asyncio
 import json

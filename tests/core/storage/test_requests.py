@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from servers import Google, Hub, Web, serving
+from servers import Google, Hub, Web, google_login, serving, use_as_hub
 from support import W, assert_same, linux_only, posix_only, run_python
 
 import tensorkeep as tk
@@ -239,9 +239,7 @@ def test_headers_and_logins_reach_the_server_and_not_the_host_that_it_redirects_
 def on_hub(hub, web, tmp_path, monkeypatch):
     with serving(Hub) as server:
         server.files["m"], server.storage = web.files["bucket/m"], web
-        settings = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_TOKEN": "stand-in"}
-        for key, value in (settings | {"HF_HUB_DISABLE_TELEMETRY": "1"}).items():
-            monkeypatch.setenv(key, value)
+        use_as_hub(server, tmp_path, monkeypatch)
         yield server
 
 
@@ -289,7 +287,7 @@ def test_a_zonal_bucket_refuses_an_overwrite_before_anything_changes(gcsfs, monk
 
     monkeypatch.setattr(gcsfs.GCSFileSystem, "_is_zonal_bucket", is_zonal)
     with serving(Google) as server:
-        options = {"storage_options": {"token": "anon", "endpoint_url": server.url, "project": "p"}}
+        options = {"storage_options": google_login(server)}
         for url, size in (("gs://b/shards", 24), ("gs://b/one.safetensors", None)):
             tk.save({"a": W, "b": -W}, url, max_shard_size=size, **options)
             before = dict(server.files)
@@ -316,7 +314,7 @@ def test_an_upload_to_gcs_leaves_another_writers_file_alone(gcsfs, exists):
             return super().answer(path, files)
 
     with serving(Raced) as server:
-        login = {"token": "anon", "endpoint_url": server.url, "project": "p", "consistency": "size"}
+        login = google_login(server) | {"consistency": "size"}
         url, options, server.races = "gs://b/é [1]+", {"storage_options": login}, None
         if exists:
             tk.save({"w": W}, f"{url}/m", **options)
@@ -340,7 +338,7 @@ def test_a_gcsfs_that_would_ignore_versions_is_refused(gcsfs, monkeypatch):
 def test_an_upload_to_gcs_goes_in_parts(gcsfs, has_parts):
     tensors = {name: BIG["w"] + i for i, name in enumerate("ab")}
     with serving(Google) as server:
-        options = {"storage_options": {"token": "anon", "endpoint_url": server.url, "project": "p"}}
+        options = {"storage_options": google_login(server)}
         server.has_parts, server.gathers = has_parts, ("partNumber", 3)
         tk.save(tensors, "gs://b/run [1]/m", checksums=True, **options)
         assert len([path for _, path in server.log if "partNumber" in path]) == 5 * has_parts

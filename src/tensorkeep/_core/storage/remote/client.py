@@ -46,11 +46,14 @@ _LOWEST = {
 }
 
 
+def _numbers(version: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", version)))
+
+
 def refuse_if_old(package: str) -> None:
     if package in _LOWEST and package in sys.modules:
-        versions = found, lowest = sys.modules[package].__version__, _LOWEST[package]
-        has, needs = (list(map(int, re.findall(r"\d+", version))) for version in versions)
-        if has < needs:
+        found, lowest = sys.modules[package].__version__, _LOWEST[package]
+        if _numbers(found) < _numbers(lowest):
             raise ImportError(f"This needs {package} {lowest} or later, not {found}. Upgrade it.")
 
 

@@ -75,8 +75,8 @@ class _Upload(Upload):
 
     def __init__(self, client: Google, path: str, expected: Info | None, stack: ExitStack) -> None:
         super().__init__(client, path, expected)
-        bucket, key, _ = self.fs.split_path(path)
-        self._url = f"{self.fs._location}/{bucket}/{quote(key)}"
+        self._bucket, self._key, _ = self.fs.split_path(path)
+        self._url = f"{self.fs._location}/{self._bucket}/{quote(self._key)}"
         self._stack = stack
         self.in_turn: Sink | None = None
         self._id: str | None = None
@@ -92,15 +92,14 @@ class _Upload(Upload):
             self.fs.pipe_file(self.path, data, chunksize=len(data) + 1, mode=mode)
             return
         # `pipe_file` takes a generation only in the releases that need Python 3.11.
-        bucket, key, _ = self.fs.split_path(self.path)
         stored = self.fs.call(
             "POST",
-            f"{self.fs._location}/upload/storage/v1/b/{bucket}/o",
+            f"{self.fs._location}/upload/storage/v1/b/{self._bucket}/o",
             uploadType="media",
-            name=key,
+            name=self._key,
             ifGenerationMatch=self.expected.version["generation"],
             data=data,
-            headers=dict(_BINARY),
+            headers=_BINARY,
             json_out=True,
         )
         checker = get_consistency_checker(self.fs.consistency)
@@ -111,7 +110,7 @@ class _Upload(Upload):
         try:
             if any(value and key not in _OPTIONS for key, value in self.fs.storage_options.items()):
                 raise ValueError("Such options are for gcsfs")
-            _, answer = self.fs.call("POST", f"{self._url}?uploads", headers=dict(_BINARY))
+            _, answer = self.fs.call("POST", f"{self._url}?uploads", headers=_BINARY)
             self._id = ElementTree.fromstring(answer).findall("{*}UploadId")[0].text
         except Exception:
             self.in_turn = self._stack.enter_context(self._client.writing_in_turn(self.path))
